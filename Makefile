@@ -1,0 +1,38 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_SOURCES = $(shell find backends tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+
+.PHONY: serve test lint format
+
+# A GGUF file needs no converter, and so no torch. MODEL goes through the environment to stay text.
+export MODEL
+serve: $(if $(filter %.gguf,$(lastword $(MODEL))),.venv/.base,.venv/.convert)
+	exec $(BIN)/hybrid serve "$$MODEL" --auto $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/hybrid engine build
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix --quiet . || true
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hybrid needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+EXTRAS_base := .
+EXTRAS_convert := .[convert]
+EXTRAS_dev := .[convert,dev]
+.venv/.base .venv/.convert .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '$(EXTRAS_$*)'
+	touch $@

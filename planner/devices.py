@@ -1,0 +1,112 @@
+"""The devices that a plan may use: CPU domains and cards, each with the memory that it can give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from planner.engine_facts import MAX_DEVICES
+from planner.errors import HybridError
+from planner.machine import Cpu, Gpu, Machine
+from planner.request import Request
+from planner.units import MIB
+
+# Left free for what no dry run counts: the driver's context and pools on a card, and the worker's own
+# heap and other programs on the host.
+GPU_MARGIN_BYTES, GPU_MARGIN_SHARE = 512 * MIB, 0.02
+HOST_MARGIN_BYTES, HOST_MARGIN_SHARE = 256 * MIB, 0.04
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    name: str
+    capacity_bytes: int
+    cpus: tuple[int, ...] = ()
+    numa_node: int | None = None
+    in_host_memory: bool = False
+    whole_cpu: bool = False
+    """It is the machine's only CPU domain, so the engine's own CPU backend can stand for it."""
+    isolated: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.id.partition(":")[0]
+
+    @property
+    def is_cpu(self) -> bool:
+        return bool(self.cpus)
+
+
+def host_capacity(machine: Machine) -> int:
+    """One pool for the CPU domains, integrated GPUs and the worker's own buffers."""
+    free = sum(cpu.free_bytes for cpu in machine.cpus)
+    return max(0, int(free * (1 - HOST_MARGIN_SHARE)) - HOST_MARGIN_BYTES)
+
+
+def usable_devices(machine: Machine, request: Request) -> list[Device]:
+    """In the order of `--devices` if it is given."""
+    cards = [_card(gpu, host_capacity(machine)) for gpu in machine.usable_gpus]
+    known = {device.id: device for device in (*_domains(machine, request.cpu_domains), *cards)}
+    for name in (*request.devices, *request.memory, *request.isolate):
+        _require_known(name, known, machine)
+    if len(set(request.devices)) < len(request.devices):
+        raise HybridError("--devices names a device twice.")
+    for name, cap in request.memory.items():
+        known[name] = replace(known[name], capacity_bytes=min(cap, known[name].capacity_bytes))
+    for name in request.isolate:
+        known[name] = replace(known[name], isolated=True, whole_cpu=False)
+    return [known[name] for name in request.devices or known]
+
+
+def _require_known(name: str, known: dict[str, Device], machine: Machine) -> None:
+    if name in known:
+        return
+    for gpu in machine.gpus:
+        if gpu.id == name and gpu.unusable:
+            raise HybridError(f"{name} cannot be used: {gpu.unusable.cause}.", gpu.unusable.remedy)
+    more = " --cpu-domains N divides the CPU into N devices." if name.startswith("cpu:") else ""
+    raise HybridError(f"There is no device {name!r}.", f"The devices are {', '.join(known)}.{more}")
+
+
+def _card(gpu: Gpu, host_bytes: int) -> Device:
+    total = gpu.memory_bytes or (host_bytes if gpu.integrated else 0)
+    free = total if gpu.free_bytes is None else gpu.free_bytes
+    capacity = max(0, free - GPU_MARGIN_BYTES - int(total * GPU_MARGIN_SHARE))
+    capacity = min(capacity, host_bytes) if gpu.integrated else capacity
+    return Device(gpu.id, gpu.name, capacity, numa_node=gpu.numa_node, in_host_memory=gpu.integrated)
+
+
+def _domains(machine: Machine, count: int | None) -> list[Device]:
+    """Domains never straddle nodes unless there are fewer domains than nodes."""
+    nodes = machine.cpus
+    count = count or len(nodes)
+    if count > max(MAX_DEVICES, len(nodes)):
+        raise HybridError(f"--cpu-domains {count} is too many: one worker takes {MAX_DEVICES} devices.")
+    usable = host_capacity(machine) / max(1, sum(node.free_bytes for node in nodes))
+    parts: list[tuple[Sequence[Cpu], tuple[int, ...], float]] = []
+    if count <= len(nodes):
+        for group in _divide(len(nodes), count):
+            members = [nodes[n] for n in group]
+            parts.append((members, tuple(cpu for node in members for cpu in node.cpus), 1))
+    else:
+        for node, group in zip(nodes, _divide(count, len(nodes)), strict=True):
+            for cores in _divide(len(node.cpus), len(group)):
+                parts.append(([node], tuple(node.cpus[n] for n in cores), 1 / len(group)))
+    return [
+        Device(
+            id=f"cpu:{number}",
+            name=members[0].name,
+            capacity_bytes=int(sum(node.free_bytes for node in members) * usable * share),
+            cpus=cpus,
+            numa_node=members[0].numa_node if len(members) == 1 else None,
+            in_host_memory=True,
+            whole_cpu=count == 1,
+        )
+        for number, (members, cpus, share) in enumerate(parts)
+    ]
+
+
+def _divide(items: int, groups: int) -> list[range]:
+    """Nearly equal runs of `range(items)`. With too few items, groups share them."""
+    if items < groups:
+        return [range(n % items, n % items + 1) for n in range(groups)]
+    return [range(-(-items * n // groups), -(-items * (n + 1) // groups)) for n in range(groups)]

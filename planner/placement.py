@@ -1,0 +1,78 @@
+"""Where each part of a model lives."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from planner.records import Record
+
+Strategy = Literal["single", "tp", "pp", "overlay"]
+
+
+class Single(Record):
+    strategy: Literal["single"] = "single"
+    device: str
+
+    @property
+    def devices(self) -> list[str]:
+        return [self.device]
+
+
+class Stage(Record):
+    device: str
+    layers: int
+
+
+class Pipeline(Record):
+    """Consecutive layers on each device in turn. The last stage also holds the output head."""
+
+    strategy: Literal["pp"] = "pp"
+    stages: tuple[Stage, ...]
+
+    @property
+    def devices(self) -> list[str]:
+        return [stage.device for stage in self.stages]
+
+
+class Rank(Record):
+    device: str
+    share: float
+
+
+class TensorParallel(Record):
+    """A slice of every layer on each device. The engine rounds shares to KV heads and quantisation blocks."""
+
+    strategy: Literal["tp"] = "tp"
+    ranks: tuple[Rank, ...]
+
+    @property
+    def devices(self) -> list[str]:
+        return [rank.device for rank in self.ranks]
+
+
+Lead = Single | Pipeline | TensorParallel
+
+
+class Overlay(Record):
+    """The routed experts apart from everything else, which `lead` holds."""
+
+    strategy: Literal["overlay"] = "overlay"
+    lead: Annotated[Lead, Field(discriminator="strategy")]
+    form: Literal["spread", "layers"]
+    """`spread`: the plugin divides each layer's experts. `layers`: the engine places them by layer."""
+    children: tuple[str, ...]
+    counts: tuple[tuple[int, ...], ...]
+    """For each layer, how many of its experts each child holds."""
+    cache_bytes: int = 0
+    """With `layers`: the engine's cache, on the lead, of experts that live with the host CPU."""
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys([*self.lead.devices, *self.children]))
+
+
+Placement = Annotated[Lead | Overlay, Field(discriminator="strategy")]
+
+
+def lead_of(placement: Placement) -> Lead:
+    return placement.lead if isinstance(placement, Overlay) else placement

@@ -1,0 +1,71 @@
+"""Pipeline parallelism: consecutive layers on each device."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from planner import memory
+from planner.devices import Device
+from planner.job import Job, Unfit
+from planner.placement import Pipeline, Stage
+from planner.strategies import shares
+
+SEARCH_STEPS = 24
+
+
+def place(job: Job, devices: Sequence[Device], with_experts: bool = True) -> Pipeline:
+    layers = memory.layer_bytes(job, with_experts)
+    # MTP layers read the last layer's output and share the head, so they stay with both.
+    main = len(layers) - job.model.mtp_layers
+    if not 2 <= len(devices) <= main:
+        raise Unfit(f"pp takes from 2 to {main} devices for this model, not {len(devices)}")
+    speeds = shares.speeds(job, devices)
+    if job.split:
+        counts = shares.whole(speeds, main)
+        if 0 in counts:
+            raise Unfit(f"--split leaves {devices[counts.index(0)].id} none of the {main} layers")
+    else:
+        rooms = [device.capacity_bytes - memory.compute_bytes(job, device.id, True) for device in devices]
+        rooms[0] -= job.model.input_bytes if devices[0].whole_cpu and with_experts else 0
+        rooms[-1] -= job.model.head_bytes + memory.companions(job).total + sum(map(sum, layers[main:]))
+        counts = _balance(layers[:main], speeds, rooms, devices)
+    counts[-1] += job.model.mtp_layers
+    return Pipeline(stages=tuple(Stage(device=d.id, layers=n) for d, n in zip(devices, counts, strict=True)))
+
+
+def _balance(
+    layers: Sequence[tuple[int, int]],
+    speeds: Sequence[float],
+    rooms: Sequence[int],
+    devices: Sequence[Device],
+) -> list[int]:
+    """The boundaries that fit and make the slowest stage fastest, since it sets the pace of a long prompt."""
+    work = [0, *accumulate(weights for weights, _ in layers)]
+    size = [0, *accumulate(map(sum, layers))]
+
+    def cut(limit: float) -> list[int] | None:
+        counts, start = [], 0
+        for n, (speed, room) in enumerate(zip(speeds, rooms, strict=True)):
+            by_time = max(start + 1, bisect_right(work, work[start] + limit * speed) - 1)
+            end = min(by_time, bisect_right(size, size[start] + room) - 1, len(layers) - (len(rooms) - 1 - n))
+            if end <= start:
+                return None
+            counts.append(end - start)
+            start = end
+        return counts if start == len(layers) else None
+
+    low, high = 0.0, 2 * work[-1] / min(speeds)
+    if not (best := cut(high)):
+        capacity = sum(device.capacity_bytes for device in devices)
+        needed = size[-1] + capacity - sum(rooms)
+        names = " + ".join(device.id for device in devices)
+        if needed > capacity:
+            raise memory.shortfall(names, needed, capacity)
+        raise Unfit(f"no division into whole layers fits {names}")
+    for _ in range(SEARCH_STEPS):
+        middle = (low + high) / 2
+        if counts := cut(middle):
+            best, high = counts, middle
+        else:
+            low = middle
+    return best

@@ -1,0 +1,40 @@
+"""Tensor parallelism: a slice of every layer on each device."""
+
+from collections.abc import Sequence
+
+from planner import memory
+from planner.devices import Device
+from planner.engine_facts import WITHOUT_TENSOR_PARALLEL
+from planner.job import Job, Unfit
+from planner.placement import Rank, TensorParallel
+from planner.strategies import shares
+
+
+def place(job: Job, devices: Sequence[Device], with_experts: bool = True) -> TensorParallel:
+    _require_supported(job, devices)
+    parts = shares.speeds(job, devices)
+    if 0 in parts:
+        raise Unfit(f"--split leaves {devices[parts.index(0)].id} no share")
+    if not job.split:
+        total = sum(map(sum, memory.layer_bytes(job, with_experts))) + job.model.head_bytes
+        rooms = [device.capacity_bytes - memory.compute_bytes(job, device.id) for device in devices]
+        rooms[-1] -= memory.companions(job).total
+        if sum(rooms) < total:
+            capacity = sum(device.capacity_bytes for device in devices)
+            raise memory.shortfall(" + ".join(d.id for d in devices), total + capacity - sum(rooms), capacity)
+        if min(rooms) <= 0:
+            raise Unfit(f"{devices[rooms.index(min(rooms))].id} has no room beyond its compute buffer")
+        parts = shares.fill(total, parts, [room - 2 for room in rooms])  # 2 bytes absorb the rounding
+    ranks = (Rank(device=d.id, share=part / sum(parts)) for d, part in zip(devices, parts, strict=True))
+    return TensorParallel(ranks=tuple(ranks))
+
+
+def _require_supported(job: Job, devices: Sequence[Device]) -> None:
+    if len(devices) < 2:
+        raise Unfit("tp takes at least 2 devices")
+    if job.model.architecture in WITHOUT_TENSOR_PARALLEL:
+        raise Unfit(f"the engine has no tensor parallelism for the {job.model.architecture} architecture")
+    if not job.settings.flash_attention:
+        raise Unfit("tp needs flash attention")
+    if job.settings.kv_type.startswith("q"):
+        raise Unfit(f"tp cannot divide a quantised KV cache ({job.settings.kv_type})")

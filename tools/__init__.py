@@ -1,0 +1,1 @@
+"""Programs for developers: the shaped-model generator and the benchmarks."""

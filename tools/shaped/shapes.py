@@ -1,0 +1,38 @@
+"""The dimensions of published models, and of tiny ones of the same families."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    ffn: int
+    """Of each expert, where there are experts."""
+    vocab: int
+    context: int = 262_144
+    experts: int = 0
+    experts_used: int = 0
+    delta_value_heads: int = 0
+    delta_key_heads: int = 16
+    mtp: bool = False
+    fused: bool = False
+
+
+SHAPES = {
+    "27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17_408, 248_320, delta_value_heads=48),
+    "35b-a3b": Shape("qwen35moe", 40, 2048, 16, 2, 256, 512, 248_320, 262_144, 256, 8, 32),
+    "122b-a10b": Shape("qwen35moe", 48, 3072, 32, 2, 256, 1024, 248_320, 262_144, 256, 8, 64),
+    "flash-next": Shape("qwen4exp", 48, 2560, 24, 2, 256, 640, 248_320, 262_144, 512, 10, 48),
+    "llama-2-7b": Shape("llama", 32, 4096, 32, 32, 128, 11_008, 32_000, 4096),
+    "llama-3.1-70b": Shape("llama", 80, 8192, 64, 8, 128, 28_672, 128_256, 131_072),
+    "gpt-oss-120b": Shape("gpt-oss", 36, 2880, 64, 8, 64, 2880, 201_088, 131_072, 128, 4),
+    "glm-5.2": Shape("glm-dsa", 78, 6144, 64, 1, 256, 2048, 154_880, 1_048_576, 256, 8),
+    "tiny": Shape("qwen35", 4, 512, 4, 2, 256, 1024, 1024, delta_value_heads=4, delta_key_heads=4),
+    "tiny-moe": Shape("qwen35moe", 4, 512, 4, 2, 256, 512, 1024, 262_144, 16, 4, 4, 4),
+    "tiny-gpt-oss": Shape("gpt-oss", 4, 256, 8, 2, 64, 256, 1024, 131_072, 16, 4),
+}
