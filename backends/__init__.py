@@ -1,0 +1,1 @@
+"""Builds the engine and turns a plan into worker processes. Internal: see docs/architecture.md."""

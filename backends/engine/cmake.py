@@ -1,0 +1,81 @@
+"""Runs one CMake project to completion, showing progress. Whatever was compiled before is kept."""
+
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import cmake
+import ninja
+
+from backends import child
+from backends.console import progress
+from planner.errors import HybridError
+
+CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+NINJA = Path(ninja.BIN_DIR) / "ninja"
+CONFIGURE_LIMIT_S = 600
+# The time that a step takes against an ordinary one, so that the time left means something.
+STEP_WEIGHTS = {"Linking": 0.05, "Creating": 0.0, "/tools/server/": 2.0}
+
+
+@dataclass(frozen=True)
+class Project:
+    title: str
+    source: Path
+    options: Mapping[str, str]
+    targets: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    remedy: str = "It needs a C++17 compiler: install g++ (`sudo apt install build-essential`)."
+
+
+def build(project: Project, folder: Path, jobs: int) -> None:
+    env = {**os.environ, **project.env, "NINJA_STATUS": "[step] "}
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+        "CMAKE_MAKE_PROGRAM": str(NINJA),
+        **project.options,
+    }
+    configure: list[str | Path] = [CMAKE, "-G", "Ninja", "-S", project.source, "-B", folder]
+    configure += [f"-D{name}={value}" for name, value in options.items()]
+    # CMake remembers a failed compiler check, which would outlast its remedy.
+    configured = folder / "build.ninja"
+    configure += [] if configured.exists() else ["--fresh"]
+    child.run(configure, f"Configuring {project.title}", CONFIGURE_LIMIT_S, project.remedy, env=env)
+    _compile(project, folder, jobs, env)
+
+
+def _weight(line: str) -> float:
+    if not line.startswith("[step] "):
+        return 0
+    return next((weight for part, weight in STEP_WEIGHTS.items() if part in line), 1)
+
+
+def _compile(project: Project, folder: Path, jobs: int, env: Mapping[str, str]) -> None:
+    command: list[str | Path] = [NINJA, "-C", folder, *project.targets]
+    steps = child.run([*command, "-n"], f"Listing the steps of {project.title}", CONFIGURE_LIMIT_S, env=env)
+    total, done = sum(map(_weight, steps.splitlines())), 0.0
+    log = folder / "build.log"
+    with (
+        log.open("w") as kept,
+        progress(f"Compiling {project.title}") as update,
+        # On SIGTERM ninja stops its compilers and removes their partial output.
+        child.running([*command, f"-j{jobs}"], signal.SIGTERM, env=env, stderr=subprocess.STDOUT) as process,
+    ):
+        update(0)
+        for line in process.stdout or ():
+            kept.write(line)
+            done += _weight(line)
+            update(min(1, done / (total or 1)))
+        process.wait()
+    if process.returncode:
+        output = log.read_text()
+        errors = "\n".join(re.findall(r"^.*(?:error:|No space left).*$", output, re.MULTILINE)[:4])
+        raise HybridError(
+            f"Compiling {project.title} failed:\n{child.last_lines(errors or output)}",
+            f"The whole log is {log}. {project.remedy}",
+        )

@@ -1,0 +1,69 @@
+"""Chooses the engine for a machine: a backend for each card, or the reason that it has none."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from backends.engine.build import Engine
+from backends.engine.cpu import cpu_code
+from backends.vendors import TOOLKITS, Toolkit
+from backends.vendors.module import Backend
+from planner.errors import HybridError
+from planner.machine import Gpu, Isa, Machine
+
+
+@dataclass(frozen=True)
+class Selection:
+    engine: Engine
+    machine: Machine
+    """With every card that got no backend ruled out."""
+    backends: Mapping[str, Backend]
+    """By card id."""
+    notes: tuple[str, ...] = ()
+
+    def cards(self, backend: Backend) -> list[Gpu]:
+        return [card for card in self.machine.usable_gpus if self.backends[card.id] == backend]
+
+
+def select(
+    machine: Machine,
+    isa: Isa | None = None,
+    wanted: Sequence[Backend] | None = None,
+    broken: Mapping[Backend, HybridError] | None = None,
+    env: Mapping[str, str] = os.environ,
+) -> Selection:
+    """`wanted` names the only backends to have, cards or no cards. `broken` names those that have failed."""
+
+    @cache
+    def toolkit(backend: Backend) -> Toolkit:
+        if wanted is not None and backend not in wanted:
+            raise HybridError(f"{backend} is not among the chosen backends", "Add it to --backends.")
+        if broken and backend in broken:
+            raise broken[backend]
+        return TOOLKITS[backend](env)
+
+    backends: dict[str, Backend] = {}
+    notes, ruled_out = [], []
+    for card in machine.usable_gpus:
+        errors: list[HybridError] = []
+        choices: tuple[Backend, ...] = (card.kind, "vulkan")
+        for backend in choices:
+            try:
+                toolkit(backend).require_supports(card)
+                backends[card.id] = backend
+                break
+            except HybridError as error:
+                errors.append(error)
+        if card.id not in backends:
+            cause = ", and ".join(error.cause for error in errors)
+            ruled_out.append(card.ruled_out(cause, " ".join(dict.fromkeys(error.remedy for error in errors))))
+        elif errors and wanted is None:
+            notes.append(f"{card.id} runs on Vulkan, because {errors[0].cause}. {errors[0].remedy}")
+    modules = [
+        toolkit(backend).module([card for card in machine.gpus if backends.get(card.id) == backend])
+        for backend in TOOLKITS
+        if backend in (wanted or backends.values())
+    ]
+    engine = Engine(cpu_code(machine.processor, isa), tuple(modules))
+    return Selection(engine, machine.with_gpus(ruled_out), backends, tuple(notes))

@@ -1,0 +1,24 @@
+# The plugin and the probe. They link against an engine that is already built, so a change here
+# recompiles nothing else.
+cmake_minimum_required(VERSION 3.21)
+project(hybrid-native CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
+# Both end up beside the engine's libraries.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+add_compile_options(-Wall -Wextra -Wshadow)
+include_directories(.)
+include_directories(SYSTEM "${ENGINE_SOURCE}/ggml/include" "${ENGINE_SOURCE}/ggml/src")
+link_directories("${ENGINE_BIN}")
+
+file(GLOB probe_sources probe/*.cpp)
+add_executable(hybrid-probe ${probe_sources})
+target_compile_options(hybrid-probe PRIVATE -O1)
+target_include_directories(hybrid-probe SYSTEM PRIVATE
+  "${ENGINE_SOURCE}/include" "${ENGINE_SOURCE}/src" "${ENGINE_SOURCE}/common" "${ENGINE_SOURCE}/tools/mtmd")
+target_link_libraries(hybrid-probe PRIVATE llama-common mtmd llama ggml ggml-base)

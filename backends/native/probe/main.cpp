@@ -1,0 +1,33 @@
+#include <cstdio>
+#include <exception>
+#include <string>
+
+#include "llama-ext.h"
+#include "probe/probe.h"
+
+int hybrid::probe::facts() {
+    for (const llm_arch arch : llama_arch_all()) {
+        std::printf("architecture\t%s\t%d\n", llama_arch_name(arch), llama_arch_supports_sm_tensor(arch));
+    }
+    for (int id = 0; id < GGML_TYPE_COUNT; id++) {
+        const ggml_type_traits* type = ggml_get_type_traits(ggml_type(id));
+        if (type->blck_size > 0) {
+            std::printf("type\t%d\t%s\t%d\t%zu\n", id, type->type_name, int(type->blck_size),
+                        type->type_size);
+        }
+    }
+    return 0;
+}
+
+int main(int argc, char** argv) {
+    const std::string question = argc > 1 ? argv[1] : "";
+    try {
+        if (question == "facts") return hybrid::probe::facts();
+        if (question == "devices") return hybrid::probe::devices();
+        if (question == "memory") return hybrid::probe::memory(argc - 1, argv + 1);
+        std::fprintf(stderr, "usage: hybrid-probe facts | devices | memory SERVER-ARGUMENTS...\n");
+    } catch (const std::exception& error) {
+        std::fprintf(stderr, "%s\n", error.what());
+    }
+    return 1;
+}

@@ -1,0 +1,136 @@
+// A dry run of the server's start. Beyond llama-fit-params, it counts the projector and the draft or MTP
+// context, sizes the output buffers as the server does, and divides a tensor-parallel group by device.
+#include <algorithm>
+#include <cstdio>
+#include <map>
+#include <stdexcept>
+#include <string>
+
+#include "arg.h"
+#include "common.h"
+#include "ggml-backend-impl.h"
+#include "llama-cpp.h"
+#include "llama-ext.h"
+#include "llama-model.h"
+#include "mtmd.h"
+#include "probe/probe.h"
+#include "speculative.h"
+
+namespace {
+
+using Usage = llama_memory_breakdown_data;
+using Ledger = std::map<std::string, Usage>;
+
+std::string owner(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    const bool host = ggml_backend_buft_is_host(type) || !device ||
+                      ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    return host ? "host" : ggml_backend_dev_name(device);
+}
+
+// Adds each rank's slice of a tensor-parallel tensor, as the engine would cut it.
+void add_slices(llama_model& model, const ggml_tensor* tensor, const std::vector<Usage*>& ranks,
+                size_t Usage::* field) {
+    if (!tensor || !tensor->buffer || !ggml_backend_buffer_is_meta(tensor->buffer)) return;
+    const auto split = llama_meta_device_get_split_state(tensor, &model.get_split_state_ud);
+    for (size_t rank = 0; rank < ranks.size(); rank++) {
+        double share = 1;
+        if (split.axis >= 0 && split.axis < GGML_MAX_DIMS) {
+            int64_t length = 0;
+            for (size_t s = 0; s < split.n_segments; s++)
+                length += split.ne[s * ranks.size() + rank] * split.nr[s];
+            share = double(length) / double(tensor->ne[split.axis]);
+        }
+        ranks[rank]->*field += size_t(share * double(ggml_nbytes(tensor)));
+    }
+}
+
+void add_context(Ledger& ledger, const common_params& params, llama_model& model,
+                 const llama_context_params& cparams, bool with_weights) {
+    const llama_context_ptr context(llama_init_from_model(&model, cparams));
+    if (!context) throw std::runtime_error("the engine cannot make a context with these settings");
+    for (const auto& [type, usage] : llama_get_memory_breakdown(context.get())) {
+        if (!ggml_backend_buft_is_meta(type)) {
+            Usage& total = ledger[owner(type)];
+            total.model += with_weights ? usage.model : 0;
+            total.context += usage.context;
+            total.compute += usage.compute;
+            continue;
+        }
+        std::vector<Usage*> ranks;
+        for (ggml_backend_dev_t device : params.devices) {
+            if (device) ranks.push_back(&ledger[ggml_backend_dev_name(device)]);
+        }
+        for (Usage* rank : ranks) rank->compute += usage.compute;
+        for (const auto& [name, tensor] : model.tensors_by_name) {
+            if (with_weights) add_slices(model, tensor, ranks, &Usage::model);
+        }
+        if (llama_memory_t cache = llama_get_memory(context.get())) {
+            for (const ggml_tensor* tensor : llama_memory_get_tensors(cache)) {
+                add_slices(model, tensor, ranks, &Usage::context);
+            }
+        }
+    }
+}
+
+llama_model_ptr load_without_weights(common_params& params) {
+    llama_model_params mparams = common_model_params_to_llama(params);
+    mparams.no_alloc = true;
+    mparams.load_mode = LLAMA_LOAD_MODE_NONE;
+    llama_model_ptr model(common_model_load(params.model.get_paths(), mparams));
+    if (!model) throw std::runtime_error("the engine cannot load " + params.model.path);
+    return model;
+}
+
+void add_speculation(Ledger& ledger, common_params& params, llama_model& target) {
+    const auto& types = params.speculative.types;
+    const bool mtp = std::count(types.begin(), types.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP) > 0;
+    if (!mtp && !params.speculative.has_dft()) return;
+    common_params draft = common_base_params_to_speculative(params);
+    llama_context_params cparams = common_context_params_to_llama(draft);
+    cparams.n_rs_seq = 0;
+    if (mtp) cparams.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    const llama_model_ptr own = params.speculative.has_dft() ? load_without_weights(draft) : nullptr;
+    add_context(ledger, draft, own ? *own : target, cparams, own != nullptr);
+}
+
+void add_projector(Ledger& ledger, const common_params& params) {
+    if (params.mmproj.path.empty()) return;
+    mtmd_context_params mparams = mtmd_context_params_default();
+    mparams.use_gpu = params.mmproj_use_gpu;
+    mparams.device = params.mmproj_device;
+    mparams.flash_attn_type = params.flash_attn_type;
+    for (const auto& [device, size] :
+         mtmd_get_memory_usage(params.mmproj.path.c_str(), mparams).backend_mem_usage) {
+        ledger[device ? owner(ggml_backend_dev_buffer_type(device)) : "host"].model += size;
+    }
+}
+
+void log_errors(ggml_log_level level, const char* text, void*) {
+    if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+}
+
+}  // namespace
+
+int hybrid::probe::memory(int argc, char** argv) {
+    common_params params;
+    if (!common_params_parse(argc, argv, params, LLAMA_EXAMPLE_SERVER)) return 1;
+    llama_log_set(log_errors, nullptr);
+    mtmd_log_set(log_errors, nullptr);
+    llama_backend_init();
+
+    const auto outputs = common_speculative_get_output_limits(params.n_batch, params.n_parallel,
+                                                              common_speculative_n_max(&params.speculative));
+    params.n_outputs_max = params.embedding ? params.n_batch : std::max(1, outputs.total);
+    params.n_outputs_max_per_seq = params.embedding ? 1 : std::max(1, outputs.per_seq);
+
+    Ledger ledger;
+    const llama_model_ptr model = load_without_weights(params);
+    add_context(ledger, params, *model, common_context_params_to_llama(params), true);
+    add_speculation(ledger, params, *model);
+    add_projector(ledger, params);
+    for (const auto& [name, usage] : ledger) {
+        std::printf("memory\t%s\t%zu\t%zu\t%zu\n", name.c_str(), usage.model, usage.context, usage.compute);
+    }
+    return 0;
+}

@@ -1,0 +1,16 @@
+// hybrid-probe answers questions that need the engine loaded, as lines of tab-separated fields.
+// backends/probe.py asks them. Each function returns the exit status.
+#pragma once
+
+namespace hybrid::probe {
+
+// The architectures and tensor types that the engine knows.
+int facts();
+
+// The engine's devices, and whether each computes a small product correctly.
+int devices();
+
+// What llama-server would allocate on each device if it were given these arguments.
+int memory(int argc, char** argv);
+
+}  // namespace hybrid::probe

@@ -1,0 +1,45 @@
+"""Asks the engine questions through hybrid-probe, a child with a time limit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from backends import child
+from backends.engine.build import Engine
+from planner.plan import Usage
+
+LIMIT_S = 120  # a GPU driver may compile its kernels on first use
+
+
+@dataclass(frozen=True)
+class EngineDevice:
+    name: str
+    backend: str
+    description: str
+    pci_address: str
+    memory_bytes: int
+    free_bytes: int
+    computes_correctly: bool
+
+
+def ask(engine: Engine, env: Mapping[str, str], what: str, *arguments: str) -> list[list[str]]:
+    """The answer's rows. The engine also loads modules from its working folder, so that is its own."""
+    output = child.run([engine.bin / "hybrid-probe", *arguments], what, LIMIT_S, env=env, cwd=engine.bin)
+    return [line.split("\t") for line in output.splitlines() if "\t" in line]
+
+
+def devices(engine: Engine, env: Mapping[str, str]) -> list[EngineDevice]:
+    rows = ask(engine, env, "The engine's self-test", "devices")
+    return [
+        EngineDevice(name, backend, description, address, int(total), int(free), correct == "1")
+        for _, name, backend, description, address, total, free, correct in rows
+    ]
+
+
+def memory(engine: Engine, env: Mapping[str, str], server_arguments: Sequence[str]) -> dict[str, Usage]:
+    """By the engine's name for each device."""
+    return {
+        name: Usage(weights_bytes=int(weights), context_bytes=int(context), compute_bytes=int(compute))
+        for _, name, weights, context, compute in ask(
+            engine, env, "The engine's dry run", "memory", *server_arguments
+        )
+    }

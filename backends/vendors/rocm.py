@@ -1,0 +1,62 @@
+"""AMD cards, through ROCm's HIP."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from backends import child
+from backends.vendors.module import TOOL_LIMIT_S, Module, find_tool
+from planner.errors import HybridError
+from planner.machine import Gpu
+
+INSTALL = "Install ROCm 6.3 or later with hipBLAS and rocBLAS, in /opt/rocm or under ROCM_PATH."
+OLDEST = (6, 3)
+
+
+class Toolkit:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        hipconfig = find_tool("hipconfig", env, "ROCM_PATH", "/opt/rocm/bin")
+        if not hipconfig:
+            raise HybridError("ROCm was not found", INSTALL)
+        version, root, clang = (
+            child.run([hipconfig, flag], "hipconfig", TOOL_LIMIT_S, INSTALL).strip()
+            for flag in ("--version", "--rocmpath", "--hipclangpath")
+        )
+        numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        self.version = ".".join(map(str, numbers))
+        if numbers < OLDEST:
+            raise HybridError(f"ROCm {self.version} is too old for the engine", INSTALL)
+        self.env = {"ROCM_PATH": root, "HIP_PATH": root, "HIPCXX": f"{clang}/clang"}
+        # The compiler still accepts cards that ROCm has dropped; what goes missing is rocBLAS's kernels.
+        folders = [*Path(root).glob("lib*/rocblas"), *Path(root).glob("lib/*/rocblas")]
+        names = " ".join(file.name for folder in folders for file in folder.rglob("*gfx*"))
+        self.targets = sorted(set(re.findall(r"gfx[0-9a-f]{3,4}", names)))
+        self.override = None
+        if stated := re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", env.get("HSA_OVERRIDE_GFX_VERSION", "")):
+            self.override = f"gfx{stated[1]}{int(stated[2]):x}{int(stated[3]):x}"
+
+    def require_supports(self, card: Gpu) -> None:
+        if card.runtime_index is None:
+            raise HybridError("KFD does not list it", "In a container, pass --device /dev/kfd.")
+        if self.targets and self._target(card) not in self.targets:
+            raise HybridError(
+                f"ROCm {self.version} has no rocBLAS kernels for {self._target(card)}",
+                "Install a ROCm that has them (6.3 for the MI50), and set ROCM_PATH to it.",
+            )
+
+    def _target(self, card: Gpu) -> str:
+        return self.override or card.architecture or "an unknown target"
+
+    def module(self, cards: Sequence[Gpu]) -> Module:
+        """With no cards, for every target that rocBLAS has."""
+        targets = tuple(sorted({self._target(card) for card in cards}))
+        options = {"GPU_TARGETS": ";".join(targets or self.targets)}
+        return Module("rocm", "hip", self.version, targets, INSTALL, options, self.env)
+
+
+def visibility(cards: Sequence[Gpu]) -> dict[str, str]:
+    """One mask chooses. HIP's own lets all through, and is set only so that HIP ignores CUDA's."""
+    return {
+        "ROCR_VISIBLE_DEVICES": ",".join(card.uuid or str(card.runtime_index) for card in cards),
+        "HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(cards)))),
+    }

@@ -1,0 +1,28 @@
+"""Any card, through Vulkan: the fallback where the vendor's toolkit is missing or has dropped it."""
+
+from collections.abc import Mapping, Sequence
+
+from backends.vendors.module import Module, find_tool
+from planner.errors import HybridError
+from planner.machine import Gpu
+
+INSTALL = "For Vulkan, install glslc, libvulkan-dev, spirv-headers and the card's Vulkan driver."
+
+
+class Toolkit:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        glslc = find_tool("glslc", env, "VULKAN_SDK")
+        if not glslc:
+            raise HybridError("Vulkan's shader compiler was not found", INSTALL)
+        self.glslc = glslc
+
+    def require_supports(self, card: Gpu) -> None:
+        """Only the built module can tell which cards have a Vulkan driver."""
+
+    def module(self, cards: Sequence[Gpu]) -> Module:
+        return Module("vulkan", "vulkan", "", (), INSTALL, {"Vulkan_GLSLC_EXECUTABLE": str(self.glslc)})
+
+
+def visibility(cards: Sequence[Gpu]) -> dict[str, str]:
+    """Vulkan takes nothing from a card that it only lists, so GGML_VK_VISIBLE_DEVICES is left as it is."""
+    return {}

@@ -1,0 +1,67 @@
+"""The worker: one llama-server on a private unix socket."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from backends import child
+from backends.site import Site
+from planner.errors import HybridError
+
+SOCKET = "worker.sock"
+KEPT_LINES = 200
+
+
+@dataclass(frozen=True)
+class Options:
+    alias: str
+    chat_template: str | None = None
+    verbose: bool = False
+
+
+class Worker:
+    def __init__(self, site: Site, process: "subprocess.Popen[str]", socket: str, verbose: bool) -> None:
+        self.site, self.process, self.socket = site, process, socket
+        self._lines: deque[str] = deque(maxlen=KEPT_LINES)
+        self._reader = threading.Thread(target=self._read_log, args=(verbose,), daemon=True)
+        self._reader.start()
+
+    def _read_log(self, verbose: bool) -> None:
+        for line in self.process.stdout or ():
+            self._lines.append(line)
+            if verbose:
+                sys.stderr.write(line)
+
+    def failure(self) -> HybridError | None:
+        """Why the worker has ended, if it has."""
+        status = self.process.poll()
+        if status is None:
+            return None
+        self._reader.join(1)
+        return HybridError(
+            f"The worker {child.ending(status)}.\n{child.last_lines(''.join(self._lines))}",
+            "Run again with --verbose for the engine's whole log.",
+        )
+
+
+@contextmanager
+def start(site: Site, options: Options) -> Iterator[Worker]:
+    command = [str(site.engine.bin / "llama-server"), *site.server_arguments, "--host", SOCKET]
+    # The engine splits an alias at commas.
+    command += ["--alias", options.alias.replace(",", "_"), "--offline", "--log-colors", "off"]
+    command += ["--verbosity", "4" if options.verbose else "2"]
+    if options.chat_template:
+        (site.folder / "chat.jinja").write_text(options.chat_template, encoding="utf-8")
+        command += ["--chat-template-file", "chat.jinja"]
+    # A socket's address holds 107 bytes. Going through a descriptor keeps it short under any TMPDIR.
+    folder = os.open(site.folder, os.O_PATH)
+    try:
+        with child.running(command, env=site.env, cwd=site.folder, stderr=subprocess.STDOUT) as process:
+            yield Worker(site, process, f"/proc/self/fd/{folder}/{SOCKET}", options.verbose)
+    finally:
+        os.close(folder)
