@@ -1,0 +1,78 @@
+"""`hybrid engine build` and `hybrid engine info`"""
+
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from backends.console import say
+from backends.engine import source as engine_source
+from backends.engine.build import build as build_engine
+from backends.engine.select import Selection, select
+from backends.runtime import prepare
+from backends.vendors import TOOLKITS
+from backends.vendors.module import Backend
+from hybrid import report
+from hybrid.cli.placement import Json
+from planner.detect import detect
+from planner.errors import HybridError
+
+app = typer.Typer(help="Build or describe the engine.", no_args_is_help=True, rich_markup_mode=None)
+IsaOption = Annotated[
+    Literal["avx512", "avx2"] | None,
+    typer.Option(help="CPU code. Default: the best here.", case_sensitive=False),
+]
+BackendsOption = Annotated[
+    str | None,
+    typer.Option(metavar="cuda,rocm,xpu,vulkan", help="GPU backends, or cpu for none. Default: by card."),
+]
+
+
+@app.command()
+def build(
+    isa: IsaOption = None,
+    backends: BackendsOption = None,
+    source: Annotated[Path | None, typer.Option(help=f"{engine_source.ARCHIVE}, to build offline.")] = None,
+) -> None:
+    """Compile the engine into the cache. `serve` does this on first use."""
+    machine = detect()
+    selection = select(machine, isa, _backends(backends))
+    if source:
+        engine_source.obtain(source)
+    if isa is None and backends is None:
+        selection = prepare(machine).selection
+    build_engine(selection.engine, machine)
+    _describe(selection)
+
+
+@app.command()
+def info(isa: IsaOption = None, backends: BackendsOption = None, json: Json = False) -> None:
+    """Say which engine this machine uses, and where it is."""
+    selection = select(detect(), isa, _backends(backends))
+    if not json:
+        return _describe(selection)
+    engine = selection.engine
+    facts = {"schema": 1, "version": engine_source.VERSION, "source_sha256": engine_source.SHA256}
+    facts |= {"isa": engine.cpu.isa, "features": engine.cpu.features}
+    facts |= {"backends": ["cpu", *(module.backend for module in engine.modules)]}
+    return print(dumps(facts | {"key": engine.key, "built": engine.built, "bin": str(engine.bin)}, indent=2))
+
+
+def _backends(listing: str | None) -> list[Backend] | None:
+    if listing is None:
+        return None
+    names = {name.strip().lower() for name in listing.split(",")} - {"", "cpu"}
+    if unknown := names - set(TOOLKITS):
+        raise HybridError(
+            f"There is no backend {min(unknown)!r}.", f"Choose from cpu, {', '.join(TOOLKITS)}."
+        )
+    return [backend for backend in TOOLKITS if backend in names]
+
+
+def _describe(selection: Selection) -> None:
+    for line in (*report.problems(selection.machine), *selection.notes):
+        say(line)
+    engine = selection.engine
+    print(f"Engine  llama.cpp from llama-cpp-python {engine_source.VERSION}, {engine.key}")
+    print(f"Built   {engine.bin}" if engine.built else "Not built yet: run `hybrid engine build`.")

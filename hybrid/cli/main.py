@@ -1,0 +1,47 @@
+"""The `hybrid` command."""
+
+import importlib.metadata
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from backends.console import say
+from hybrid.cli import devices, engine, plan, serve
+from planner.errors import HybridError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (serve.serve, plan.plan, devices.devices):
+    app.command()(command)
+app.add_typer(engine.app, name="engine")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(importlib.metadata.version("hybrid"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve a GGUF model on any mix of CPUs and NVIDIA, AMD and Intel GPUs."""
+
+
+def main() -> None:
+    # Leaving by an exception stops the children and removes the scratch folders on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(prog_name="hybrid")
+    except HybridError as error:
+        say(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:  # a full disk, a read-only cache, a file that may not be read
+        say(f"error: {error.strerror}: {error.filename}" if error.filename else f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,114 @@
+"""The options that `serve` and `plan` share."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from hybrid import models
+from planner.errors import HybridError
+from planner.model import Model, read_model, require_projector
+from planner.placement import Strategy
+from planner.plan import KvType, Speculation
+from planner.request import Request
+from planner.settings import MAX_SLOTS
+from planner.units import parse_size
+
+MAX_BATCH = 2**16
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _option(help: str, **more: Any) -> Any:
+    return typer.Option(help=help, case_sensitive=False, **more)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    model: Annotated[str, typer.Argument(help="A GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].")]
+    auto: Annotated[bool, typer.Option("--auto", help="Choose the placement. This is the default.")] = True
+    strategy: Annotated[Strategy | None, _option("Consider only this strategy.")] = None
+    devices: Annotated[str, _option("Use these devices, in this order.", metavar="cuda:0,cpu:0")] = ""
+    split: Annotated[
+        str, _option("Each device's share of the layers, tensors or experts.", metavar="3,1")
+    ] = ""
+    cpu_domains: Annotated[int | None, _option("Divide the CPU into this many devices.", min=1)] = None
+    memory: Annotated[list[str] | None, _option("Cap a device. Repeatable.", metavar="cpu:0=600MiB")] = None
+    isolate: Annotated[str, _option("Run these devices in processes of their own.", metavar="DEVICES")] = ""
+    ctx: Annotated[int | None, _option("Tokens of context for one request.", min=64)] = None
+    parallel: Annotated[int | None, _option("Requests served at once.", min=1, max=MAX_SLOTS)] = None
+    kv_type: Annotated[KvType | None, _option("Type of the KV cache.")] = None
+    flash_attn: Annotated[bool | None, _option("Flash attention.")] = None
+    batch: Annotated[int | None, _option("Tokens in a batch.", min=32, max=MAX_BATCH)] = None
+    micro_batch: Annotated[int | None, _option("Tokens computed at once.", min=1, max=MAX_BATCH)] = None
+    speculate: Annotated[Speculation | None, _option("How to draft tokens.")] = None
+    draft: Annotated[str | None, _option("A small model to draft with.", metavar="MODEL")] = None
+    draft_tokens: Annotated[int | None, _option("Tokens to draft at a time.", min=1, max=16)] = None
+    mmproj: Annotated[str | None, _option("The projector, for images.", metavar="MODEL")] = None
+    embeddings: Annotated[bool, typer.Option("--embeddings", help="Give embeddings from any model.")] = False
+
+    def load(self) -> tuple[Model, Request]:
+        """Reads the options first, since reading the models may mean downloading them."""
+        split = _shares(self.split)
+        memory = dict(_cap(entry) for entries in self.memory or () for entry in _entries(entries))
+        model = read_model(models.resolve(self.model))
+        projector = models.resolve(self.mmproj, projector=True) if self.mmproj else None
+        if projector:
+            require_projector(projector)
+        return model, Request(
+            strategy=self.strategy,
+            devices=_entries(self.devices),
+            split=split,
+            cpu_domains=self.cpu_domains,
+            memory=memory,
+            isolate=_entries(self.isolate),
+            context=self.ctx,
+            slots=self.parallel,
+            kv_type=self.kv_type,
+            flash_attention=self.flash_attn,
+            batch=self.batch,
+            micro_batch=self.micro_batch,
+            speculation=self.speculate,
+            draft_tokens=self.draft_tokens,
+            draft=read_model(models.resolve(self.draft)) if self.draft else None,
+            projector=projector,
+            embeddings=self.embeddings,
+        )
+
+
+def _entries(listing: str) -> tuple[str, ...]:
+    return tuple(entry.strip().lower() for entry in listing.split(",") if entry.strip())
+
+
+def _cap(entry: str) -> tuple[str, int]:
+    device, equals, size = entry.partition("=")
+    if not equals:
+        raise HybridError(f"--memory {entry} is not DEVICE=SIZE.", "Write it like --memory cpu:0=600MiB.")
+    return device.strip(), parse_size(size)
+
+
+def _shares(listing: str) -> tuple[float, ...]:
+    try:
+        shares: Sequence[float] = [float(entry) for entry in _entries(listing)]
+    except ValueError:
+        shares = [math.nan]
+    if shares and not (min(shares) >= 0 and 0 < sum(shares) < math.inf):
+        raise HybridError(f"--split {listing} is not a list of shares.", "Write it like --split 3,1.")
+    return tuple(shares)
+
+
+def with_wishes(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `Wishes`, and passes them to it as its first argument."""
+    shared = inspect.signature(Wishes).parameters
+    parameters = [*shared.values(), *list(inspect.signature(command).parameters.values())[1:]]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(Wishes(**{name: values.pop(name) for name in shared}), **values)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

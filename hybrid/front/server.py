@@ -1,0 +1,67 @@
+"""Runs the front beside its worker until either is stopped."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence
+
+import uvicorn
+import uvloop
+
+from backends.worker import Worker
+from hybrid.front.app import Service, create_app
+
+LOADING_POLL_S, RUNNING_POLL_S = 0.02, 0.5
+SHUTDOWN_GRACE_S = 2
+KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close first
+
+
+def run(
+    listener: socket.socket,
+    worker: Worker,
+    service: Service,
+    keys: Sequence[str],
+    on_ready: Callable[[], None],
+) -> None:
+    uvloop.run(_run(listener, worker, service, keys, on_ready))
+
+
+async def _run(
+    listener: socket.socket,
+    worker: Worker,
+    service: Service,
+    keys: Sequence[str],
+    on_ready: Callable[[], None],
+) -> None:
+    config = uvicorn.Config(
+        create_app(service, keys),
+        lifespan="off",
+        log_level="error",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
+    )
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """Ends the worker first, so that answers under way end at once with an error event."""
+            watching.cancel()
+            worker.process.kill()
+            await super().shutdown(sockets)
+
+    server = Server(config)
+
+    async def watch() -> None:
+        try:
+            while not (failure := worker.failure()):
+                if not service.ready and await service.worker_answers():
+                    await asyncio.to_thread(on_ready)
+                    service.ready = True
+                await asyncio.sleep(RUNNING_POLL_S if service.ready else LOADING_POLL_S)
+            raise failure
+        finally:
+            server.should_exit = True
+
+    watching = asyncio.create_task(watch())
+    await server.serve([listener])
+    if not watching.cancelled():
+        await watching

@@ -1,0 +1,53 @@
+"""Where the server listens, and who may use it."""
+
+import errno
+import ipaddress
+import socket
+from pathlib import Path
+
+from planner.errors import HybridError
+
+BACKLOG = 1024
+
+
+def read_keys(key: str | None, file: Path | None) -> list[str]:
+    """An empty key is refused: it is usually an unset variable, and would leave the server open."""
+    keys = [] if key is None else [key.strip()]
+    if "" in keys:
+        raise HybridError("The API key is empty.")
+    if file:
+        lines = [line.strip() for line in read_text(file).splitlines()]
+        listed = [line for line in lines if line and not line.startswith("#")]
+        if not listed:
+            raise HybridError(f"{file} holds no API key.", "Write one key on each line.")
+        keys += listed
+    return keys
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise HybridError(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
+
+
+def listen(host: str, port: int, may_be_public: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        if not may_be_public and not ipaddress.ip_address(address[0]).is_loopback:
+            raise HybridError(
+                f"On {host}, anyone who can reach this machine could use the model.",
+                "Set --api-key, or pass --allow-unauthenticated if the network is trusted.",
+            )
+        return socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise HybridError(
+                f"Port {port} is in use on {host}.", "Stop what uses it, or pass --port."
+            ) from error
+        raise HybridError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+
+
+def url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,60 @@
+"""Picks a model among the file names of a folder or a repository."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from backends.convert import DEFAULT_QUANT
+from planner.errors import HybridError
+from planner.model import shards
+
+CONVERTER_READS = (".safetensors", ".json", ".txt", ".model", ".jinja", ".tiktoken")
+COMPANION = re.compile(r"^(mtp-|imatrix)|[._-]imatrix\.gguf$", re.IGNORECASE)
+
+
+def choose(
+    where: str, names: Sequence[str], quant: str | None, projector: bool, preferred: Sequence[str] = ()
+) -> str | None:
+    """The first shard of the one GGUF that is meant, or None if the model has to be converted."""
+    ggufs = [Path(name) for name in names if name.lower().endswith(".gguf") and not name.startswith(".")]
+    ggufs = [
+        file
+        for file in ggufs
+        if ("mmproj" in file.name.lower()) == projector and not COMPANION.search(file.name)
+    ]
+    present = set(ggufs)
+    models = sorted({str(next(shard for shard in shards(file) if shard in present)) for file in ggufs})
+    matching = _of_quant(models, quant) if quant else models
+    if not quant:
+        matching = next(filter(None, (_of_quant(models, default) for default in preferred)), models)
+    if len(matching) == 1:
+        return matching[0]
+    if not models or (not matching and any(name.endswith(".safetensors") for name in names)):
+        return None
+    state = "several GGUF models" if matching else f"no {quant} GGUF"
+    listing = ", ".join(Path(name).name for name in (matching or models)[:40])
+    raise HybridError(f"{where} has {state}.", f"Name one as {where}:QUANT. It has {listing}.")
+
+
+def _of_quant(models: Sequence[str], quant: str) -> list[str]:
+    """Q4_K is not Q4_K_M, and IQ3_S is UD-IQ3_S only if there is no plain one."""
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
+    found = [name for name in models if word.search(Path(name).name)]
+    return [name for name in found if f"ud-{quant}".lower() not in name.lower()] or found
+
+
+def convertible(where: str, names: Sequence[str]) -> list[str]:
+    """The files that the converter reads."""
+    if not any(name.endswith(".safetensors") and "/" not in name for name in names):
+        raise HybridError(f"{where} has no GGUF model and no safetensors.")
+    if "config.json" not in names:
+        raise HybridError(f"{where} has safetensors but no config.json.", "Download the whole repository.")
+    # Sentence encoders keep their pooling in numbered folders.
+    return [
+        name for name in names if name.endswith(CONVERTER_READS) and re.fullmatch(r"(\d+_\w+/)?[^/]+", name)
+    ]
+
+
+def converted_name(model: str, quant: str | None, projector: bool) -> tuple[str, str]:
+    quant = quant or ("F16" if projector else DEFAULT_QUANT)
+    return f"{'mmproj-' if projector else ''}{model}-{quant}.gguf", quant
