@@ -1,6 +1,6 @@
 """The one place that turns a plan into the engine's arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import assert_never
 
 from planner.placement import Lead, Pipeline, Single, TensorParallel, lead_of
@@ -10,10 +10,11 @@ from planner.units import MIB
 SPECULATION_TYPES = {"off": "none", "mtp": "draft-mtp", "draft": "draft-simple", "ngram": "ngram-mod"}
 
 
-def placement_arguments(plan: Plan, names: Mapping[str, str]) -> list[str]:
+def placement_arguments(plan: Plan, names: Mapping[str, str], endpoints: Sequence[str]) -> list[str]:
     """What every engine program takes. `names` has the engine's name for each device but the host CPU."""
     host = plan.host_device
-    arguments = ["--model", str(plan.model.files[0]), "--fit", "off", *_lead(lead_of(plan.placement), names)]
+    arguments = ["--rpc", ",".join(endpoints)] if endpoints else []
+    arguments += ["--model", str(plan.model.files[0]), "--fit", "off", *_lead(lead_of(plan.placement), names)]
     # Without weights the host only looks up embeddings, and spare threads would spin on the domains' cores.
     arguments += ["--threads", str(host.threads if host else 1)]
     if not host and any(device.domain for device in plan.devices):

@@ -11,6 +11,7 @@ from backends.vendors import VISIBILITY
 from backends.vendors.module import Backend
 from planner.errors import HybridError
 from planner.machine import Gpu, Isa, Machine
+from planner.plan import Plan
 
 # The engine's name for each backend.
 REGISTRIES: dict[Backend, str] = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "SYCL", "vulkan": "Vulkan"}
@@ -31,13 +32,24 @@ class View:
 @dataclass(frozen=True)
 class Runtime:
     selection: Selection
-    apart: frozenset[Backend] = frozenset()
-    """Backends that work, but not in one process with the others."""
+    clash: bool = False
+    """The GPU backends work each alone, but not in one process."""
     views: dict[frozenset[str], View] = field(default_factory=dict)
 
     @property
     def machine(self) -> Machine:
         return self.selection.machine
+
+    def isolating(self, plan: Plan) -> Plan:
+        """Moves cards that cannot share the worker with the plan's other cards to processes of their own."""
+        backends = self.selection.backends
+        used = [backends[device.id] for device in plan.devices if device.id in backends and not device.isolated]
+        apart = set(used[1:]) - set(used[:1]) if self.clash else set()
+        if not apart:
+            return plan
+        devices = tuple(d.but(isolated=True) if backends.get(d.id) in apart else d for d in plan.devices)
+        note = f"The GPU backends cannot share a process here, so {' and '.join(sorted(apart))} runs behind RPC."
+        return plan.but(devices=devices, notes=(*plan.notes, note))
 
     def view(self, ids: Sequence[str]) -> View:
         """A view of the cards among `ids`. A runtime takes memory on every card that it can see."""
@@ -98,8 +110,7 @@ def _self_test(runtime: Runtime) -> tuple[Runtime, dict[Backend, HybridError]]:
             failures[module.backend] = HybridError(
                 f"the {module.backend} backend finds no working card", module.remedy
             )
-    apart = frozenset(module.backend for module in modules[1:] if alone > _working(together))
-    return replace(runtime, apart=apart), failures
+    return replace(runtime, clash=alone > _working(together)), failures
 
 
 def _working(devices: Mapping[str, probe.EngineDevice]) -> int:

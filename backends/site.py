@@ -1,12 +1,13 @@
 """Sets the stage for an engine program to run a plan: its folder, environment and device names."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from backends import arguments, probe
+from backends import arguments, plugin, probe, rpc
 from backends.engine.build import Engine
 from backends.runtime import Runtime
 from planner.plan import HOST, Plan, Usage
@@ -29,15 +30,24 @@ class Site:
 
 @contextmanager
 def open_site(plan: Plan, runtime: Runtime) -> Iterator[Site]:
-    with tempfile.TemporaryDirectory(prefix="hybrid-") as name:
-        view = runtime.view([device.id for device in plan.devices])
+    """Starts the RPC workers that the plan needs, for the length of the block."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hybrid-")))
+        local = [device for device in plan.devices if not device.isolated]
+        view = runtime.view([device.id for device in local])
         names = {card: device.name for card, device in view.devices.items()}
-        yield Site(plan, view.engine, Path(name), view.env, names, arguments.placement_arguments(plan, names))
+        names |= {device.id: device.id for device in local if device.domain}
+        endpoints, remote = [], itertools.count()
+        for group in rpc.groups(plan, runtime):
+            endpoints.append(stack.enter_context(rpc.serving(group, runtime, folder)))
+            names |= {device.id: f"RPC{next(remote)}" for device in group}
+        env = {**view.env, **plugin.configure(view.engine, folder, "worker", plugin.domain_lines(local))}
+        yield Site(plan, view.engine, folder, env, names, arguments.placement_arguments(plan, names, endpoints))
 
 
 def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
     """What the worker would allocate, by device id."""
-    with open_site(plan, runtime) as site:
+    with open_site(runtime.isolating(plan), runtime) as site:
         measured = probe.memory(site.engine, site.env, site.server_arguments)
     usage = {device.id: measured.get(site.names.get(device.id, HOST), Usage()) for device in plan.devices}
     return usage if plan.host_device else usage | {HOST: measured.get(HOST, Usage())}

@@ -1,13 +1,18 @@
 """The worker: one llama-server on a private unix socket."""
 
+import http.client
+import json
 import os
+import socket
+import time
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from backends import child
 from backends.site import Site
@@ -15,6 +20,7 @@ from planner.errors import HybridError
 
 SOCKET = "worker.sock"
 KEPT_LINES = 200
+CALL_LIMIT_S = 3600
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Options:
 
 
 class Worker:
-    def __init__(self, site: Site, process: "subprocess.Popen[str]", socket: str, verbose: bool) -> None:
-        self.site, self.process, self.socket = site, process, socket
+    def __init__(self, site: Site, process: "subprocess.Popen[str]", address: str, verbose: bool) -> None:
+        self.site, self.process, self.socket = site, process, address
         self._lines: deque[str] = deque(maxlen=KEPT_LINES)
         self._reader = threading.Thread(target=self._read_log, args=(verbose,), daemon=True)
         self._reader.start()
@@ -36,6 +42,24 @@ class Worker:
             self._lines.append(line)
             if verbose:
                 sys.stderr.write(line)
+
+    def call(self, path: str, body: Mapping[str, Any] | None = None) -> tuple[int, Any]:
+        """One blocking request, for measuring a worker that has no front."""
+        connection = http.client.HTTPConnection("localhost")
+        with closing(connection), socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.settimeout(CALL_LIMIT_S)
+            connection.sock.connect(self.socket)
+            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            answer = connection.getresponse()
+            return answer.status, json.load(answer)
+
+    def wait_until_ready(self) -> None:
+        while not (failure := self.failure()):
+            with suppress(OSError):
+                if self.call("/health")[0] == 200:
+                    return
+            time.sleep(0.05)
+        raise failure
 
     def failure(self) -> HybridError | None:
         """Why the worker has ended, if it has."""

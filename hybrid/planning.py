@@ -23,4 +23,4 @@ def plan_here(model: Model, request: Request) -> tuple[Plan, Runtime]:
     runtime = prepare(machine)
     for line in (*report.problems(runtime.machine), *runtime.selection.notes):
         say(line)
-    return choose(runtime.machine, model, request, partial(dry_run, runtime)), runtime
+    return runtime.isolating(choose(runtime.machine, model, request, partial(dry_run, runtime))), runtime

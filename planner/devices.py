@@ -52,6 +52,8 @@ def usable_devices(machine: Machine, request: Request) -> list[Device]:
         raise HybridError("--devices names a device twice.")
     for name, cap in request.memory.items():
         known[name] = replace(known[name], capacity_bytes=min(cap, known[name].capacity_bytes))
+    if request.pin:
+        known = {name: replace(device, whole_cpu=False) for name, device in known.items()}
     for name in request.isolate:
         known[name] = replace(known[name], isolated=True, whole_cpu=False)
     return [known[name] for name in request.devices or known]

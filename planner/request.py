@@ -15,6 +15,7 @@ class Request:
     devices: tuple[str, ...] = ()
     split: tuple[float, ...] = ()
     cpu_domains: int | None = None
+    pin: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)
     isolate: tuple[str, ...] = ()
     context: int | None = None

@@ -16,6 +16,14 @@ include_directories(.)
 include_directories(SYSTEM "${ENGINE_SOURCE}/ggml/include" "${ENGINE_SOURCE}/ggml/src")
 link_directories("${ENGINE_BIN}")
 
+find_package(Threads REQUIRED)
+file(GLOB plugin_sources plugin/*.cpp domain/*.cpp overlay/*.cpp)
+add_library(hybrid MODULE ${plugin_sources})
+set_target_properties(hybrid PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# The domains' threads never end, so the library must never be unloaded.
+target_link_options(hybrid PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined")
+target_link_libraries(hybrid PRIVATE ggml-cpu ggml ggml-base Threads::Threads)
+
 file(GLOB probe_sources probe/*.cpp)
 add_executable(hybrid-probe ${probe_sources})
 target_compile_options(hybrid-probe PRIVATE -O1)

@@ -36,6 +36,7 @@ class Wishes:
         str, _option("Each device's share of the layers, tensors or experts.", metavar="3,1")
     ] = ""
     cpu_domains: Annotated[int | None, _option("Divide the CPU into this many devices.", min=1)] = None
+    pin: Annotated[bool, typer.Option("--pin", help="Run even a lone CPU as a pinned domain.")] = False
     memory: Annotated[list[str] | None, _option("Cap a device. Repeatable.", metavar="cpu:0=600MiB")] = None
     isolate: Annotated[str, _option("Run these devices in processes of their own.", metavar="DEVICES")] = ""
     ctx: Annotated[int | None, _option("Tokens of context for one request.", min=64)] = None
@@ -63,6 +64,7 @@ class Wishes:
             devices=_entries(self.devices),
             split=split,
             cpu_domains=self.cpu_domains,
+            pin=self.pin,
             memory=memory,
             isolate=_entries(self.isolate),
             context=self.ctx,

@@ -7,6 +7,7 @@ import typer
 
 from backends import worker
 from backends.console import say
+from backends.holdings import Holdings
 from backends.site import open_site
 from hybrid import listen, report
 from hybrid.cli.placement import Wishes, with_wishes
@@ -47,11 +48,14 @@ def serve(
         from hybrid.front import server
         from hybrid.front.app import Service
 
+        holdings = Holdings(running, runtime.machine)
+
         def announce() -> None:
-            say("\n".join(report.plan_lines(plan)))
+            holdings.ask_drivers()
+            say("\n".join(report.plan_lines(holdings.plan())))
             say(f"Serving {options.alias} at {listen.url(listener)}/v1")
 
-        service = Service(options.alias, running.socket, lambda: plan, not model.embeds, plan.embeddings)
+        service = Service(options.alias, running.socket, holdings.plan, plan.context, not model.embeds, plan.embeddings)
         server.run(listener, running, service, keys, announce)
 
 

@@ -27,9 +27,14 @@ class Service:
     alias: str
     socket: str
     plan: Callable[[], Plan]
+    context: int
     can_generate: bool
     can_embed: bool
     ready: bool = False
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            raise ApiError(503, "The model is loading.")
 
     async def worker_answers(self) -> bool:
         try:
@@ -57,8 +62,7 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
 
 def _relay(service: Service, route: Route) -> Callable[[Request], Awaitable[Response]]:
     async def relay(request: Request) -> Response:
-        if not service.ready:
-            raise ApiError(503, "The model is loading.")
+        service.require_ready()
         if route.generates and not service.can_generate:
             raise ApiError(400, f"{service.alias} is an embedding model and cannot generate text.")
         if route.path == "/v1/embeddings" and not service.can_embed:
@@ -72,7 +76,7 @@ def _relay(service: Service, route: Route) -> Callable[[Request], Awaitable[Resp
 
 def _add_own_routes(app: FastAPI, service: Service) -> None:
     model = {"id": service.alias, "object": "model", "created": int(time.time()), "owned_by": "hybrid"}
-    model["max_model_len"] = service.plan().context
+    model["max_model_len"] = service.context
 
     @app.get("/health", tags=["Server"], summary="200 once the model answers; needs no key")
     async def health() -> Response:
@@ -82,6 +86,7 @@ def _add_own_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/plan", tags=["Server"], summary="The placement, and what each device holds")
     async def plan() -> Plan:
+        service.require_ready()
         return service.plan()
 
     @app.get("/v1/models", tags=["OpenAI"], summary="The model that is served")

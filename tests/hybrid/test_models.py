@@ -69,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
         )
 
     def do_GET(self):
-        if self.path.startswith("/api/models/"):
+        if "/resolve/" not in self.path:
             known = "acme/tiny" in self.path
             body = json.dumps(
                 {"id": "acme/tiny", "sha": "a" * 40, "siblings": [{"rfilename": "tiny-F16.gguf"}]}

@@ -1,6 +1,7 @@
 // A dry run of the server's start. Beyond llama-fit-params, it counts the projector and the draft or MTP
 // context, sizes the output buffers as the server does, and divides a tensor-parallel group by device.
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <map>
 #include <stdexcept>
@@ -31,7 +32,7 @@ std::string owner(ggml_backend_buffer_type_t type) {
 // Adds each rank's slice of a tensor-parallel tensor, as the engine would cut it.
 void add_slices(llama_model& model, const ggml_tensor* tensor, const std::vector<Usage*>& ranks,
                 size_t Usage::* field) {
-    if (!tensor || !tensor->buffer || !ggml_backend_buffer_is_meta(tensor->buffer)) return;
+    if (!tensor || !tensor->buffer || !ggml_backend_buft_is_meta(tensor->buffer->buft)) return;
     const auto split = llama_meta_device_get_split_state(tensor, &model.get_split_state_ud);
     for (size_t rank = 0; rank < ranks.size(); rank++) {
         double share = 1;
@@ -61,7 +62,11 @@ void add_context(Ledger& ledger, const common_params& params, llama_model& model
         for (ggml_backend_dev_t device : params.devices) {
             if (device) ranks.push_back(&ledger[ggml_backend_dev_name(device)]);
         }
-        for (Usage* rank : ranks) rank->compute += usage.compute;
+        // For each step of its own all-reduce, the engine sets aside room for the widest partial result.
+        const size_t partial = sizeof(float) * model.hparams.n_embd * llama_n_ubatch(context.get()) *
+                               std::max<size_t>(1, model.hparams.n_expert_used_max());
+        const size_t steps = size_t(std::ceil(std::log2(ranks.size())));
+        for (Usage* rank : ranks) rank->compute += usage.compute + steps * partial;
         for (const auto& [name, tensor] : model.tensors_by_name) {
             if (with_weights) add_slices(model, tensor, ranks, &Usage::model);
         }

@@ -1,0 +1,52 @@
+// A CPU domain: some cores, the memory next to them, and the queue that they work through.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "domain/packing.h"
+#include "domain/pages.h"
+#include "domain/queue.h"
+#include "domain/snapshot.h"
+#include "plugin/config.h"
+#include "plugin/counters.h"
+
+namespace hybrid {
+
+struct DomainCounters {
+    Count held_bytes;
+    Count first_touch;  // 1 if its memory could not be bound
+    Count graphs, busy_ns;
+    Count expert_ns;  // the part of busy_ns spent on graphs of routed experts alone
+    Count reductions, reduction_ns;
+};
+
+class Domain {
+  public:
+    explicit Domain(const DomainConfig& settings);
+
+    // Memory that counts against the domain's capacity. Null if there is no room.
+    Pages* allocate(size_t size);
+    void release(Pages* pages);
+
+    // A task that computes the nodes of `graph` from `first` up to `end`, and can run any number of times.
+    Queue::Task prepare(const ggml_cgraph& graph, int first, int end);
+
+    // Within a task: calls `body(index, count)` on each of the domain's threads, and waits for them.
+    void on_every_thread(const std::function<void(int, int)>& body);
+
+    const DomainConfig& settings;
+    DomainCounters& counters;
+    Queue queue;
+    Packing packing;
+
+  private:
+    std::unique_ptr<Pages> map(size_t size);
+    void run(ggml_cgraph* graph, std::optional<ggml_cplan>& plan);
+
+    // Only the queue's thread uses these.
+    ggml_threadpool* threads_ = nullptr;
+    std::unique_ptr<Pages> work_;
+};
+
+}  // namespace hybrid

@@ -1,0 +1,31 @@
+// A private copy of a graph's nodes. The engine may rebuild its graph while a domain still computes it.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "ggml-cpp.h"
+#include "ggml-cpu.h"
+
+namespace hybrid {
+
+class Snapshot {
+  public:
+    // Of the nodes from `first` up to `end` that compute anything.
+    Snapshot(const ggml_cgraph& source, int first, int end);
+
+    ggml_cgraph* graph() const { return graph_; }
+
+    // The domain fills this in on first use. A graph is reused for many tokens, and planning it is not free.
+    std::optional<ggml_cplan> plan;
+
+  private:
+    std::deque<ggml_tensor> tensors_;
+    ggml_context_ptr context_;
+    ggml_cgraph* graph_;
+};
+
+bool computes(const ggml_tensor* node);
+
+}  // namespace hybrid

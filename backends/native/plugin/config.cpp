@@ -1,0 +1,51 @@
+#include "plugin/config.h"
+
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+#include <sstream>
+
+#include "ggml.h"
+
+namespace hybrid {
+namespace {
+
+template <typename T>
+std::vector<T> rest_of(std::istream& line) {
+    return {std::istream_iterator<T>(line), std::istream_iterator<T>()};
+}
+
+bool read_entry(std::istream& line, Config& result) {
+    std::string kind;
+    line >> kind >> std::ws;
+    if (kind == "folder") return bool(std::getline(line, result.folder));
+    if (kind == "domain") {
+        DomainConfig& domain = result.domains.emplace_back();
+        line >> domain.name >> domain.node >> domain.capacity_bytes;
+        domain.cpus = rest_of<int>(line);
+        return !domain.cpus.empty();
+    }
+    return false;
+}
+
+Config read(const char* path) {
+    Config result;
+    if (!path) return result;
+    std::ifstream file(path);
+    if (!file) GGML_ABORT("hybrid: cannot read %s", path);
+    for (std::string text; std::getline(file, text);) {
+        std::istringstream line(text);
+        if (!read_entry(line, result)) GGML_ABORT("hybrid: bad line in %s: %s", path, text.c_str());
+    }
+    return result;
+}
+
+}  // namespace
+
+const Config& config() {
+    // Like every long-lived object here it is never destroyed: the domains' threads outlive main().
+    static const Config& value = *new Config(read(std::getenv("HYBRID_PLUGIN_CONFIG")));
+    return value;
+}
+
+}  // namespace hybrid

@@ -1,0 +1,40 @@
+// The plugin's entry point: what the engine finds when GGML_BACKEND_PATH names this library.
+#include <cstring>
+#include <vector>
+
+#include "domain/allreduce.h"
+#include "domain/device.h"
+#include "plugin/config.h"
+
+namespace hybrid {
+namespace {
+
+using Devices = std::vector<ggml_backend_dev_t>;
+
+Devices& devices_of(ggml_backend_reg_t reg) { return *static_cast<Devices*>(reg->context); }
+
+void* function_named(ggml_backend_reg_t, const char* name) {
+    if (!std::strcmp(name, "ggml_backend_comm_init")) return reinterpret_cast<void*>(group_new);
+    if (!std::strcmp(name, "ggml_backend_comm_free")) return reinterpret_cast<void*>(group_free);
+    if (!std::strcmp(name, "ggml_backend_comm_allreduce_tensor")) return reinterpret_cast<void*>(group_allreduce);
+    return nullptr;
+}
+
+ggml_backend_reg_t new_registry() {
+    auto* reg = new ggml_backend_reg{GGML_BACKEND_API_VERSION, {}, new Devices};
+    reg->iface.get_name = [](ggml_backend_reg_t) { return "hybrid"; };
+    reg->iface.get_device_count = [](ggml_backend_reg_t self) { return devices_of(self).size(); };
+    reg->iface.get_device = [](ggml_backend_reg_t self, size_t index) { return devices_of(self).at(index); };
+    reg->iface.get_proc_address = function_named;
+    for (const DomainConfig& domain : config().domains) devices_of(reg).push_back(new_domain_device(reg, domain));
+    return reg;
+}
+
+}  // namespace
+}  // namespace hybrid
+
+// The engine calls this each time that it looks for backends.
+extern "C" __attribute__((visibility("default"))) ggml_backend_reg_t ggml_backend_init() {
+    static ggml_backend_reg_t reg = hybrid::new_registry();
+    return reg;
+}

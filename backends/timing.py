@@ -1,0 +1,26 @@
+"""Times a running worker on natural text, by the engine's own clock."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends.worker import Worker
+from planner.errors import HybridError
+
+PROSE = Path(__file__).with_name("prose.txt")
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill_tps: float
+    decode_tps: float
+
+
+def time_request(worker: Worker, prompt_tokens: int, output_tokens: int, variant: int = 0, text: Path = PROSE) -> Timing:
+    """One uncached request. Each `variant` starts at another place in the text, which repeats as needed."""
+    tokens = worker.call("/tokenize", {"content": text.read_text(encoding="utf-8")})[1]["tokens"]
+    prompt = [tokens[(variant * 97 + n) % len(tokens)] for n in range(prompt_tokens)]
+    request = {"prompt": prompt, "n_predict": output_tokens, "ignore_eos": True, "cache_prompt": False}
+    status, answer = worker.call("/completion", request | {"seed": variant})
+    if status != 200:
+        raise HybridError(f"The worker refused a timing request: {answer}")
+    return Timing(answer["timings"]["prompt_per_second"], answer["timings"]["predicted_per_second"])

@@ -1,0 +1,32 @@
+"""The models that the benchmarks use. Shaped slices are written once, to the cache."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from backends.cache import cache_dir
+from hybrid.models import resolve
+from tools.shaped.shapes import SHAPES
+from tools.shaped.writer import write
+
+REAL = {
+    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct:Q4_K_M",
+}
+# Shape, mix, layers and vocabulary.
+SLICES = {
+    "27b-slice": ("27b", "IQ4_XS", 4, 15_360),
+    "35b-slice": ("35b-a3b", "Q4_K_M", 8, 49_152),
+    "35b-iq3-slice": ("35b-a3b", "UD-IQ3_S", 8, 49_152),
+    "35b-q8-slice": ("35b-a3b", "Q8_0", 4, 24_576),
+}
+
+
+def model_file(name: str) -> Path:
+    if name not in SLICES:
+        return resolve(REAL.get(name, name))
+    file = cache_dir() / "models/shaped" / f"{name}.gguf"
+    if not file.exists():
+        shape, mix, layers, vocab = SLICES[name]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write(file.with_suffix(".part"), replace(SHAPES[shape], layers=layers, vocab=vocab), mix).rename(file)
+    return file
