@@ -5,21 +5,23 @@ differently, so the yardstick is how far the engine's own kernel paths are from 
 """
 
 import math
-import re
-from collections.abc import Sequence
+import struct
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from backends import child
 from backends.site import Site
 from backends.timing import PROSE
-from planner.errors import HybridError
-
 
 CHUNKS, CHUNK_TOKENS = 2, 128
 SCORED_TOKENS = CHUNKS * (CHUNK_TOKENS // 2 - 1)  # the engine scores the second half of each chunk
 OTHER_KERNELS = ("--no-repack", "--flash-attn", "off")
 LIMIT_S = 3600
+HEADER = struct.Struct("8s3i")
+LOG_FLOOR = -16  # the file does not tell smaller probabilities apart
 # Over so few tokens, the mean KL of equally correct paths varies by up to about a factor of two.
 KL_FACTOR = 3
 # The reference is stored in 16 bits, and a model may have so few kernel paths that they do not differ.
@@ -51,27 +53,38 @@ class Reference:
 
 def record_reference(site: Site, logits: Path) -> Reference:
     """`site` must be a placement without the plugin."""
-    _perplexity(site, logits)
-    return Reference(logits, _compare(site, logits, OTHER_KERNELS))
+    record_logits(site, logits)
+    return Reference(logits, compare(logits, record_logits(site, site.folder / "logits", *OTHER_KERNELS)))
 
 
 def measure(site: Site, reference: Reference, token_by_token: bool) -> Agreement:
     """One token at a time takes the decode kernels, and a batch takes the prefill kernels."""
-    return _compare(site, reference.logits, ["--ubatch-size", "1"] if token_by_token else [])
+    arguments = ["--batch-size", str(CHUNK_TOKENS), "--ubatch-size", "1"] if token_by_token else []
+    return compare(reference.logits, record_logits(site, site.folder / "logits", *arguments))
 
 
-def _compare(site: Site, logits: Path, arguments: Sequence[str]) -> Agreement:
-    output = _perplexity(site, logits, "--kl-divergence", *arguments)
-    kl, top = re.search(r"Mean +KLD: +(\S+)", output), re.search(r"Same top p: +(\S+)", output)
-    if not kl or not top:
-        raise HybridError(f"The engine gave no KL divergence:\n{child.last_lines(output)}")
-    return Agreement(float(kl[1]), float(top[1]) / 100)
-
-
-def _perplexity(site: Site, logits: Path, *arguments: str) -> str:
+def record_logits(site: Site, logits: Path, *arguments: str) -> Path:
     command = [str(site.engine.bin / "llama-perplexity"), *site.placement_arguments, "--file", str(PROSE)]
     command += ["--ctx-size", str(CHUNK_TOKENS), "--chunks", str(CHUNKS), "--no-warmup"]
     # Both chunks go in one batch as two sequences, which is what two users at once amount to.
-    command += ["--batch-size", str(CHUNKS * CHUNK_TOKENS), "--ubatch-size", str(CHUNK_TOKENS * CHUNKS // 2)]
+    command += ["--batch-size", str(CHUNKS * CHUNK_TOKENS), "--ubatch-size", str(CHUNK_TOKENS)]
     command += ["--kl-divergence-base", str(logits), *arguments]
-    return child.run(command, "The agreement check", LIMIT_S, env=site.env, cwd=site.folder)
+    child.run(command, "The agreement check", LIMIT_S, env=site.env, cwd=site.folder)
+    return logits
+
+
+def compare(reference: Path, other: Path) -> Agreement:
+    """The engine can print these figures itself, but it sometimes exits before its log is written."""
+    expected, found = _log_probabilities(reference), _log_probabilities(other)
+    divergence = np.where(expected > LOG_FLOOR, np.exp(expected) * (expected - found), 0).sum(axis=1)
+    return Agreement(float(divergence.mean()), float((expected.argmax(axis=1) == found.argmax(axis=1)).mean()))
+
+
+def _log_probabilities(file: Path) -> NDArray[np.float64]:
+    """After a header and the tokens, each position has a scale, a minimum, and 16 bits for every token."""
+    data = file.read_bytes()
+    _, chunk_tokens, vocabulary, chunks = HEADER.unpack_from(data)
+    row = np.dtype([("scale", "f4"), ("minimum", "f4"), ("steps", "u2", (vocabulary + 1) // 2 * 2)])
+    rows = np.frombuffer(data, row, offset=HEADER.size + 4 * chunk_tokens * chunks)
+    steps = rows["steps"][:, :vocabulary].astype(np.float64)
+    return np.asarray(rows["minimum"][:, None] + rows["scale"][:, None] * steps)

@@ -3,28 +3,47 @@
 from collections.abc import Mapping, Sequence
 from typing import assert_never
 
-from planner.placement import Lead, Pipeline, Single, TensorParallel, lead_of
+from planner.layer import EXPERT_TENSOR
+from planner.placement import Lead, Overlay, Pipeline, Single, TensorParallel, lead_of
 from planner.plan import Plan
 from planner.units import MIB
 
 SPECULATION_TYPES = {"off": "none", "mtp": "draft-mtp", "draft": "draft-simple", "ngram": "ngram-mod"}
 
 
-def placement_arguments(plan: Plan, names: Mapping[str, str], endpoints: Sequence[str]) -> list[str]:
-    """What every engine program takes. `names` has the engine's name for each device but the host CPU."""
-    host = plan.host_device
+def placement_arguments(
+    plan: Plan, names: Mapping[str, str], buffers: Mapping[str, str], endpoints: Sequence[str]
+) -> list[str]:
+    """What every engine program takes.
+
+    `names` and `buffers` have the engine's names for each device but the host CPU, and for its memory.
+    """
+    host, placement = plan.host_device, plan.placement
+    overlay = placement if isinstance(placement, Overlay) else None
+    # The engine schedules only the devices that it is given, so these are given, with no layers.
+    guests = overlay.children if overlay and overlay.form == "layers" else ()
     arguments = ["--rpc", ",".join(endpoints)] if endpoints else []
-    arguments += ["--model", str(plan.model.files[0]), "--fit", "off", *_lead(lead_of(plan.placement), names)]
+    arguments += [
+        "--model",
+        str(plan.model.files[0]),
+        "--fit",
+        "off",
+        *_lead(lead_of(placement), guests, names),
+    ]
+    arguments += _experts(overlay, buffers) if overlay else []
     # Without weights the host only looks up embeddings, and spare threads would spin on the domains' cores.
     arguments += ["--threads", str(host.threads if host else 1)]
-    if not host and any(device.domain for device in plan.devices):
+    if not host and (overlay or any(device.domain for device in plan.devices)):
         arguments += ["--load-mode", "none"]  # a mapping would hold the weights a second time
+    # Only plain weights can be sent to a card.
+    arguments += ["--repack" if plan.packed and not plan.stream_weights else "--no-repack"]
+    arguments += ["--op-offload" if plan.stream_weights else "--no-op-offload"]
     arguments += ["--batch-size", str(plan.batch), "--ubatch-size", str(plan.micro_batch)]
     arguments += ["--cache-type-k", plan.kv_type, "--cache-type-v", plan.kv_type]
     return [*arguments, "--flash-attn", "auto" if plan.flash_attention else "off"]
 
 
-def _lead(lead: Lead, names: Mapping[str, str]) -> list[str]:
+def _lead(lead: Lead, guests: Sequence[str], names: Mapping[str, str]) -> list[str]:
     shares: dict[str, float]
     match lead:
         case Single():
@@ -40,8 +59,20 @@ def _lead(lead: Lead, names: Mapping[str, str]) -> list[str]:
     if not offloaded:
         return ["--device", "none"]
     layers = "all" if len(offloaded) == len(shares) else str(sum(offloaded.values()))
+    offloaded |= {names[device]: 0 for device in guests if device in names and device not in shares}
     arguments = ["--device", ",".join(offloaded), "--split-mode", mode, "--gpu-layers", layers]
     return [*arguments, "--tensor-split", ",".join(f"{share:.6g}" for share in offloaded.values())]
+
+
+def _experts(overlay: Overlay, buffers: Mapping[str, str]) -> list[str]:
+    if overlay.form == "spread":
+        return ["--override-tensor", rf"\.{EXPERT_TENSOR}=overlay"]
+    patterns = []
+    for number, child in enumerate(overlay.children):
+        if layers := "|".join(str(layer) for layer, counts in enumerate(overlay.counts) if counts[number]):
+            patterns.append(rf"blk\.({layers})\.{EXPERT_TENSOR}={buffers.get(child, 'CPU')}")
+    cache = ["--moe-cache-mib", str(overlay.cache_bytes // MIB)] if overlay.cache_bytes else []
+    return ["--override-tensor", ",".join(patterns), *cache]
 
 
 def server_arguments(plan: Plan, names: Mapping[str, str]) -> list[str]:

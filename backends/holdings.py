@@ -1,5 +1,6 @@
 """What each device of a running worker really holds. The engine does not say, under tensor parallelism."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from backends import plugin
@@ -32,7 +33,8 @@ class Holdings:
             notes.append(
                 f"Binding memory is forbidden here, so that of {', '.join(unbound)} is placed by first touch."
             )
-        return site.plan.but(devices=devices, notes=tuple(notes))
+        routing = site.seating.routing(site.folder) if site.seating else None
+        return site.plan.but(devices=devices, notes=tuple(notes), routing=routing)
 
     def _held(self, device: PlannedDevice) -> int | None:
         if device.domain:
@@ -40,3 +42,9 @@ class Holdings:
         if device.threads:
             return sysfs.table(Path(f"/proc/{self.worker.process.pid}/status")).get("VmRSS")
         return self.on_cards.get(device.id)
+
+    def save_routing(self) -> None:
+        site = self.worker.site
+        if site.seating:
+            with suppress(OSError):  # a read-only cache costs only the next start's head start
+                site.seating.save(site.folder)

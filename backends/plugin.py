@@ -1,12 +1,13 @@
 """Talks to the native plugin: writes its configuration, and reads the counters that it publishes."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from backends.engine.build import Engine
-from planner.plan import PlannedDevice
+from planner.placement import Overlay, Single
+from planner.plan import Plan, PlannedDevice
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,15 @@ class DomainCounters:
     reduction_ns: int
 
 
+@dataclass(frozen=True)
+class OverlayCounters:
+    """In the order of the struct of this name in native/overlay/children.h."""
+
+    blocks: int
+    block_ns: int
+    dispatch_ns: int
+
+
 def configure(engine: Engine, folder: Path, process: str, lines: Sequence[str]) -> dict[str, str]:
     """The environment that gives one engine process the plugin. native/plugin/config.h has the format."""
     if not lines:
@@ -31,13 +41,20 @@ def configure(engine: Engine, folder: Path, process: str, lines: Sequence[str]) 
     return {"GGML_BACKEND_PATH": str(engine.plugin), "HYBRID_PLUGIN_CONFIG": str(file)}
 
 
-def domain_lines(devices: Sequence[PlannedDevice]) -> list[str]:
-    return [
-        f"domain {device.id} {-1 if device.numa_node is None else device.numa_node} "
-        f"{device.capacity_bytes} {' '.join(map(str, device.cpus))}"
-        for device in devices
-        if device.domain
-    ]
+def domain_line(name: str, node: int | None, capacity_bytes: int, cpus: Sequence[int]) -> str:
+    return f"domain {name} {-1 if node is None else node} {capacity_bytes} {' '.join(map(str, cpus))}"
+
+
+def domain_lines(plan: Plan, devices: Sequence[PlannedDevice]) -> list[str]:
+    lines = [domain_line(d.id, d.numa_node, d.capacity_bytes, d.cpus) for d in devices if d.domain]
+    return lines + ["plain"] * bool(lines and not plan.packed)
+
+
+def overlay_lines(overlay: Overlay, names: Mapping[str, str], seats: Sequence[Sequence[int]]) -> list[str]:
+    children = zip(overlay.children, overlay.workspace_bytes, strict=True)
+    lines = [f"child {names[child]} {workspace}" for child, workspace in children]
+    lines += [f"lead {names[overlay.lead.device]}"] if isinstance(overlay.lead, Single) else []
+    return lines + [f"experts {n} {' '.join(map(str, layer))}" for n, layer in enumerate(seats) if layer]
 
 
 def read_counters(folder: Path, name: str) -> list[int]:
@@ -45,4 +62,8 @@ def read_counters(folder: Path, name: str) -> list[int]:
 
 
 def domain_counters(folder: Path, device: str) -> DomainCounters:
-    return DomainCounters(*read_counters(folder, device)[: len(fields(DomainCounters))])
+    return DomainCounters(*read_counters(folder, device))
+
+
+def overlay_counters(folder: Path) -> OverlayCounters:
+    return OverlayCounters(*read_counters(folder, "overlay"))

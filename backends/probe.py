@@ -1,5 +1,6 @@
 """Asks the engine questions through hybrid-probe, a child with a time limit."""
 
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,19 @@ def devices(engine: Engine, env: Mapping[str, str]) -> list[EngineDevice]:
         EngineDevice(name, backend, description, address, int(total), int(free), correct == "1")
         for _, name, backend, description, address, total, free, correct in rows
     ]
+
+
+def rates(
+    engine: Engine, env: Mapping[str, str], arguments: Sequence[str], limit_s: float
+) -> dict[str, float]:
+    """Whatever has been timed when the probe ends, fails or runs out of time."""
+    command = [str(engine.bin / "hybrid-probe"), "rates", *arguments]
+    with child.running(command, env=env, cwd=engine.bin, stderr=subprocess.DEVNULL) as process:
+        try:
+            output = process.communicate(timeout=max(0, limit_s))[0]
+        except subprocess.TimeoutExpired as cut_short:
+            output = (cut_short.output or b"").decode()
+    return {row[1]: float(row[2]) for line in output.splitlines() if len(row := line.split("\t")) == 3}
 
 
 def memory(engine: Engine, env: Mapping[str, str], server_arguments: Sequence[str]) -> dict[str, Usage]:

@@ -25,11 +25,11 @@ def groups(plan: Plan, runtime: Runtime) -> list[list[PlannedDevice]]:
 
 
 @contextmanager
-def serving(devices: Sequence[PlannedDevice], runtime: Runtime, folder: Path) -> Iterator[str]:
+def serving(plan: Plan, devices: Sequence[PlannedDevice], runtime: Runtime, folder: Path) -> Iterator[str]:
     """Yields the endpoint of a process that offers `devices`, in that order."""
     view, first = runtime.view([device.id for device in devices]), devices[0].id
     names = [device.id if device.domain else view.devices[device.id].name for device in devices]
-    env = {**view.env, **plugin.configure(view.engine, folder, first, plugin.domain_lines(devices))}
+    env = {**view.env, **plugin.configure(view.engine, folder, first, plugin.domain_lines(plan, devices))}
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     command = [str(view.engine.bin / "ggml-rpc-server"), "--host", LOOPBACK, "--port", str(port)]
@@ -37,13 +37,19 @@ def serving(devices: Sequence[PlannedDevice], runtime: Runtime, folder: Path) ->
     with (
         log.open("w") as output,
         child.running(
-            [*command, "--device", ",".join(names)], env=env, cwd=folder, stdout=output, stderr=subprocess.STDOUT
+            [*command, "--device", ",".join(names)],
+            env=env,
+            cwd=folder,
+            stdout=output,
+            stderr=subprocess.STDOUT,
         ) as process,
     ):
         deadline = time.monotonic() + probe.LIMIT_S
         while not _listens(port):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise HybridError(f"The RPC worker for {first} did not start:\n{child.last_lines(log.read_text())}")
+                raise HybridError(
+                    f"The RPC worker for {first} did not start:\n{child.last_lines(log.read_text())}"
+                )
             time.sleep(0.01)
         yield f"{LOOPBACK}:{port}"
 

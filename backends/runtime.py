@@ -43,12 +43,16 @@ class Runtime:
     def isolating(self, plan: Plan) -> Plan:
         """Moves cards that cannot share the worker with the plan's other cards to processes of their own."""
         backends = self.selection.backends
-        used = [backends[device.id] for device in plan.devices if device.id in backends and not device.isolated]
+        used = [
+            backends[device.id] for device in plan.devices if device.id in backends and not device.isolated
+        ]
         apart = set(used[1:]) - set(used[:1]) if self.clash else set()
         if not apart:
             return plan
         devices = tuple(d.but(isolated=True) if backends.get(d.id) in apart else d for d in plan.devices)
-        note = f"The GPU backends cannot share a process here, so {' and '.join(sorted(apart))} runs behind RPC."
+        note = (
+            f"The GPU backends cannot share a process here, so {' and '.join(sorted(apart))} runs behind RPC."
+        )
         return plan.but(devices=devices, notes=(*plan.notes, note))
 
     def view(self, ids: Sequence[str]) -> View:

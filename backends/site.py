@@ -9,7 +9,9 @@ from pathlib import Path
 
 from backends import arguments, plugin, probe, rpc
 from backends.engine.build import Engine
+from backends.routing import Seating
 from backends.runtime import Runtime
+from planner.placement import Overlay
 from planner.plan import HOST, Plan, Usage
 
 
@@ -22,6 +24,7 @@ class Site:
     env: Mapping[str, str]
     names: Mapping[str, str]
     placement_arguments: list[str]
+    seating: Seating | None
 
     @property
     def server_arguments(self) -> list[str]:
@@ -37,12 +40,18 @@ def open_site(plan: Plan, runtime: Runtime) -> Iterator[Site]:
         view = runtime.view([device.id for device in local])
         names = {card: device.name for card, device in view.devices.items()}
         names |= {device.id: device.id for device in local if device.domain}
-        endpoints, remote = [], itertools.count()
+        endpoints, remote, buffers = [], itertools.count(), dict(names)
         for group in rpc.groups(plan, runtime):
-            endpoints.append(stack.enter_context(rpc.serving(group, runtime, folder)))
+            endpoints.append(stack.enter_context(rpc.serving(plan, group, runtime, folder)))
             names |= {device.id: f"RPC{next(remote)}" for device in group}
-        env = {**view.env, **plugin.configure(view.engine, folder, "worker", plugin.domain_lines(local))}
-        yield Site(plan, view.engine, folder, env, names, arguments.placement_arguments(plan, names, endpoints))
+            buffers |= {device.id: f"RPC{n}[{endpoints[-1]}]" for n, device in enumerate(group)}
+        lines, seating = plugin.domain_lines(plan, local), None
+        if isinstance(plan.placement, Overlay) and plan.placement.form == "spread":
+            seating = Seating(plan.model, plan.placement)
+            lines += plugin.overlay_lines(plan.placement, names, seating.seats)
+        env = {**view.env, **plugin.configure(view.engine, folder, "worker", lines)}
+        placed = arguments.placement_arguments(plan, names, buffers, endpoints)
+        yield Site(plan, view.engine, folder, env, names, placed, seating)
 
 
 def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
@@ -50,4 +59,12 @@ def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
     with open_site(runtime.isolating(plan), runtime) as site:
         measured = probe.memory(site.engine, site.env, site.server_arguments)
     usage = {device.id: measured.get(site.names.get(device.id, HOST), Usage()) for device in plan.devices}
+    if site.seating:
+        # The engine sees the experts as one device's. The plan says exactly whose they are.
+        overlay, experts = site.seating.overlay, measured.get("overlay", Usage())
+        for child, size, workspace in zip(
+            overlay.children, overlay.expert_bytes, overlay.workspace_bytes, strict=True
+        ):
+            usage[child] += Usage(weights_bytes=size, compute_bytes=workspace)
+        measured[HOST] = measured.get(HOST, Usage()) + Usage(compute_bytes=experts.compute_bytes)
     return usage if plan.host_device else usage | {HOST: measured.get(HOST, Usage())}

@@ -1,7 +1,9 @@
 """Times a running worker on natural text, by the engine's own clock."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from backends.worker import Worker
 from planner.errors import HybridError
@@ -15,7 +17,9 @@ class Timing:
     decode_tps: float
 
 
-def time_request(worker: Worker, prompt_tokens: int, output_tokens: int, variant: int = 0, text: Path = PROSE) -> Timing:
+def time_request(
+    worker: Worker, prompt_tokens: int, output_tokens: int, variant: int = 0, text: Path = PROSE
+) -> Timing:
     """One uncached request. Each `variant` starts at another place in the text, which repeats as needed."""
     tokens = worker.call("/tokenize", {"content": text.read_text(encoding="utf-8")})[1]["tokens"]
     prompt = [tokens[(variant * 97 + n) % len(tokens)] for n in range(prompt_tokens)]
@@ -24,3 +28,13 @@ def time_request(worker: Worker, prompt_tokens: int, output_tokens: int, variant
     if status != 200:
         raise HybridError(f"The worker refused a timing request: {answer}")
     return Timing(answer["timings"]["prompt_per_second"], answer["timings"]["predicted_per_second"])
+
+
+def time_workload(worker: Worker, prompt_tokens: int, output_tokens: int, users: int, variant: int) -> Timing:
+    """Prefill alone, and each user's decode when `users` are answered at once."""
+    alone = time_request(worker, prompt_tokens, max(2, output_tokens) if users == 1 else 1, variant)
+    if users == 1:
+        return alone
+    with ThreadPoolExecutor(users) as pool:
+        together = pool.map(lambda user: time_request(worker, 8, max(2, output_tokens), user), range(users))
+        return Timing(alone.prefill_tps, median(timing.decode_tps for timing in together))

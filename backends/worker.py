@@ -4,10 +4,10 @@ import http.client
 import json
 import os
 import socket
-import time
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -49,7 +49,7 @@ class Worker:
         with closing(connection), socket.socket(socket.AF_UNIX) as connection.sock:
             connection.sock.settimeout(CALL_LIMIT_S)
             connection.sock.connect(self.socket)
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             answer = connection.getresponse()
             return answer.status, json.load(answer)
 

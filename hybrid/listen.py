@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 from planner.errors import HybridError
+from planner.files import read_text
 
 BACKLOG = 1024
 
@@ -22,13 +23,6 @@ def read_keys(key: str | None, file: Path | None) -> list[str]:
             raise HybridError(f"{file} holds no API key.", "Write one key on each line.")
         keys += listed
     return keys
-
-
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise HybridError(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
 
 
 def listen(host: str, port: int, may_be_public: bool) -> socket.socket:

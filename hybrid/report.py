@@ -1,11 +1,14 @@
 """Machines and plans as a few lines of text."""
 
+import math
 from collections.abc import Iterator
 
 from planner.machine import Cpu, Gpu, Machine
-from planner.placement import Pipeline, TensorParallel, lead_of
+from planner.placement import Overlay, Pipeline, TensorParallel, lead_of
 from planner.plan import Plan, PlannedDevice
 from planner.units import format_size
+
+BAR_WIDTH = 20
 
 
 def machine_lines(machine: Machine) -> Iterator[str]:
@@ -14,6 +17,8 @@ def machine_lines(machine: Machine) -> Iterator[str]:
         if device.memory_bytes:
             free = "" if device.free_bytes is None else f"{format_size(device.free_bytes)} free of "
             facts.insert(1, free + format_size(device.memory_bytes))
+        if rates := device.measured:
+            facts.append(f"{rates.decode_gb_s:.3g} GB/s in decode, {rates.prefill_tops:.3g} TOPS in prefill")
         yield f"{device.id:<7} {device.name}: {', '.join(facts)}"
     processor = machine.processor
     limits = [f"{processor.cpu_quota:g} CPUs"] if processor.cpu_quota else []
@@ -46,27 +51,74 @@ def problems(machine: Machine) -> Iterator[str]:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    model = plan.model
+    model, predicted = plan.model, plan.predicted
     yield f"Model   {model.name} ({model.architecture}, {format_size(model.size_bytes)})"
-    speculation = "" if plan.speculation == "off" else f", {plan.speculation} speculation"
-    slots = f"{plan.slots} slot{'s' if plan.slots > 1 else ''} of {plan.context:,} tokens"
-    yield f"Plan    {plan.strategy}, {slots}{speculation}"
+    yield f"Plan    {', '.join(_settings(plan))}"
     for device in plan.devices:
-        yield f"  {device.id:<7} {_part(plan, device)}{_holding(device)}"
+        held = device.bytes if device.held_bytes is None else device.held_bytes
+        size = f"{format_size(held)} of {format_size(device.capacity_bytes)}"
+        yield f"  {device.id:<7} [{_bar(device)}] {size}: {', '.join(_parts(plan, device))}"
+    load = plan.workload
+    total = f" each, {predicted.total_decode_tps:,.0f} over all users" if load.users > 1 else ""
+    yield (
+        f"Speed   prefill {predicted.prefill_tps:,.0f} tokens/s, decode {predicted.decode_tps:,.1f}{total}, "
+        f"first token after {predicted.first_token_s:.3g} s"
+    )
+    cached = f" ({load.cached_share:.0%} cached)" if load.cached_share else ""
+    basis = "predicted from timed rates" if predicted.measured else "estimated from specifications"
+    users = f", {load.users} users" if load.users > 1 else ""
+    tokens = f"{load.prompt_tokens:,} in{cached}, {load.output_tokens:,} out"
+    yield f"        {basis} for {load.name}: {tokens}{users}"
     yield from plan.notes
 
 
-def _part(plan: Plan, device: PlannedDevice) -> str:
-    lead = lead_of(plan.placement)
+def reason_lines(plan: Plan) -> Iterator[str]:
+    yield f"Limit   {plan.predicted.bottleneck}"
+    for candidate in plan.candidates:
+        if candidate.verdict != "chosen":
+            yield f"Not     {candidate.strategy} on {', '.join(candidate.devices)}: {candidate.verdict}"
+    yield "Bars    # weights, = context, + compute buffers"
+
+
+def _settings(plan: Plan) -> list[str]:
+    on_cpu = any(device.threads for device in plan.devices)
+    facts = [plan.strategy, f"{plan.slots} slot{'s' if plan.slots > 1 else ''} of {plan.context:,} tokens"]
+    facts += [f"micro-batch {plan.micro_batch}", "" if plan.flash_attention else "no flash attention"]
+    facts += [
+        "plain weights" if on_cpu and not plan.packed else "",
+        "streamed weights" if plan.stream_weights else "",
+    ]
+    return [
+        fact
+        for fact in (*facts, "" if plan.speculation == "off" else f"{plan.speculation} speculation")
+        if fact
+    ]
+
+
+def _bar(device: PlannedDevice) -> str:
+    usage, bar, reached = device.usage, "", 0
+    for mark, size in (("#", usage.weights_bytes), ("=", usage.context_bytes), ("+", usage.compute_bytes)):
+        reached += size
+        bar = bar.ljust(min(BAR_WIDTH, math.ceil(BAR_WIDTH * reached / device.capacity_bytes)), mark)
+    return bar.ljust(BAR_WIDTH, ".")
+
+
+def _parts(plan: Plan, device: PlannedDevice) -> Iterator[str]:
+    placement, lead = plan.placement, lead_of(plan.placement)
     if isinstance(lead, Pipeline):
-        return "".join(f"{stage.layers} layers, " for stage in lead.stages if stage.device == device.id)
-    if isinstance(lead, TensorParallel):
-        return "".join(f"{rank.share:.0%} of each layer, " for rank in lead.ranks if rank.device == device.id)
-    return ""
-
-
-def _holding(device: PlannedDevice) -> str:
-    usage = device.usage
-    size = format_size(device.bytes if device.held_bytes is None else device.held_bytes)
-    parts = f"weights {format_size(usage.weights_bytes)}, context {format_size(usage.context_bytes)}"
-    return f"{size} of {format_size(device.capacity_bytes)} ({parts})"
+        yield from (f"{stage.layers} layers" for stage in lead.stages if stage.device == device.id)
+    elif isinstance(lead, TensorParallel):
+        yield from (f"{rank.share:.0%} of each layer" for rank in lead.ranks if rank.device == device.id)
+    elif lead.device == device.id:
+        yield "all layers" if lead is placement else "lead"
+    if isinstance(placement, Overlay) and device.id in placement.children:
+        share = placement.shares()[placement.children.index(device.id)]
+        yield (
+            f"{share:.0%} of each layer's experts"
+            if placement.form == "spread"
+            else f"the experts of {share:.0%} of the layers"
+        )
+    if device.threads:
+        yield f"{device.threads} thread{'s' if device.threads > 1 else ''}"
+    if device.isolated:
+        yield "in a process of its own"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from planner import memory, settings
+from planner import cost, memory, settings
 from planner.job import Job
-from planner.placement import Placement
+from planner.placement import Overlay, Placement
 from planner.plan import HOST, Candidate, Host, ModelFiles, Plan, PlannedDevice, Usage
 from planner.request import Request
 from planner.units import GIB, MIB
@@ -16,29 +16,32 @@ HOST_CACHE_SHARE = 0.5
 
 
 def assemble(
-    job: Job,
-    placement: Placement,
-    request: Request,
-    usage: Mapping[str, Usage],
-    candidates: tuple[Candidate, ...],
+    job: Job, placement: Placement, usage: Mapping[str, Usage], candidates: tuple[Candidate, ...] = ()
 ) -> Plan:
+    request, usage = job.request, {HOST: Usage(), **usage}
     model, on_host = job.model, memory.host_device(placement, job)
     spare = job.host_bytes - memory.host_total(usage, job)
     if on_host:  # a cap on that device is a cap on the worker
         spare = min(spare, job.devices[on_host].capacity_bytes - usage[on_host].total)
+    if isinstance(placement, Overlay):
+        placement = placement.but(expert_bytes=tuple(memory.expert_bytes(placement, job).values()))
     devices = [job.devices[name] for name in placement.devices]
     return Plan(
         **dict(job.settings),
         model=ModelFiles(
             name=model.name,
+            identity=model.identity,
             architecture=model.architecture,
             size_bytes=model.size_bytes,
             files=model.files,
             has_pooling=model.has_pooling,
             projector=request.projector,
-            draft=job.draft.files[0] if job.draft else None,
+            draft=request.draft.files[0] if request.draft else None,
         ),
+        strategy=placement.strategy,
         placement=placement,
+        workload=request.workload.within(job.settings.context),
+        predicted=cost.price(job, placement).prediction,
         devices=tuple(
             PlannedDevice(
                 id=device.id,
@@ -46,6 +49,7 @@ def assemble(
                 bytes=usage[device.id].total,
                 capacity_bytes=device.capacity_bytes,
                 usage=usage[device.id],
+                pci_address=device.pci_address,
                 threads=len(device.cpus) or None,
                 cpus=device.cpus,
                 numa_node=device.numa_node,
@@ -78,3 +82,5 @@ def _notes(job: Job, request: Request) -> Iterator[str]:
         yield f"The context is {job.settings.context:,} tokens, because {wanted:,} do not fit."
     if job.settings.kv_type.startswith("q"):
         yield f"The KV cache is quantised to {job.settings.kv_type}, which can change answers."
+    if acceptance := cost.ACCEPTANCE.get(job.settings.speculation):
+        yield f"The prediction assumes that {acceptance:.0%} of drafted tokens are accepted."

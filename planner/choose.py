@@ -1,169 +1,149 @@
-"""Chooses a plan: enumerate placements, keep the first that fits, and confirm it with a dry run."""
+"""Chooses a plan: search, give things up until something fits, and confirm it with a dry run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from planner import memory, settings
+from planner import explain, memory, settings
 from planner.assemble import assemble
-from planner.devices import Device, host_capacity, usable_devices
-from planner.engine_facts import MAX_DEVICES
+from planner.devices import Device, alternatives, host_capacity, usable_devices
 from planner.errors import HybridError
 from planner.job import Correction, Job, Unfit
 from planner.machine import Machine
 from planner.model import Model
-from planner.placement import Placement, Single, Strategy
-from planner.plan import HOST, Candidate, Plan, Usage
+from planner.placement import Placement, Single
+from planner.plan import Plan, Usage
+from planner.rates import Rates, keys_for
 from planner.request import Request
-from planner.strategies import pipeline, single, tensor
+from planner.search import Choice, Outcome, search
+from planner.specifications import estimated_rates
 
 DryRun = Callable[[Plan], Mapping[str, Usage]]
-STRATEGIES: dict[Strategy, Callable[[Job, Sequence[Device]], Placement]] = {
-    "single": single.place,
-    "pp": pipeline.place,
-    "tp": tensor.place,
-}
+Measure = Callable[[Sequence[Device]], Mapping[tuple[object, ...], Rates]]
+"""Times one device of each sort, and gives the rates by sort."""
+
 MAX_DRY_RUNS = 6
 SPARE_CACHE_SHARE = 0.25  # defaults grow only while the cache stays within this share of the devices
 TRUSTED_CACHE_ERROR = 0.1
 
 
-@dataclass(frozen=True)
-class _Choice:
-    job: Job
-    placement: Placement
-    candidates: tuple[Candidate, ...]
+class Planner:
+    """Without `measure`, rates come from specifications. Without `dry_run`, memory comes from headers."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        model: Model,
+        request: Request,
+        dry_run: DryRun | None = None,
+        measure: Measure | None = None,
+    ) -> None:
+        devices = usable_devices(machine, request)
+        others = alternatives(machine, request)
+        everything = [*devices, *(device for other in others for device in other)]
+        self.dry_run = dry_run
+        self.other_devices = [{device.id: device for device in other} for other in others]
+        self.job = Job(
+            model=model,
+            request=request,
+            settings=settings.first_settings(model, request),
+            devices={device.id: device for device in devices},
+            rates=_rates(model, everything, measure(everything) if measure else {}),
+            host_bytes=host_capacity(machine),
+            projector_bytes=request.projector.stat().st_size if request.projector else 0,
+        )
+
+    def best(self) -> Plan:
+        """Plans again with what each dry run shows, until one fits."""
+        for attempt in range(MAX_DRY_RUNS):
+            outcome = self._search()
+            if not outcome.choices and (attempt or not self.dry_run):
+                raise explain.nothing_fits(self.job, outcome, self._fits)
+            # Headers overstate some caches. Where nothing seems to fit, ask the engine before refusing.
+            job, placement = self.job, self._any_placement()
+            if outcome.choices:
+                job, placement = _grown(outcome.choices[0]), outcome.choices[0].placement
+            usage = self._usage(job, placement)
+            before, self.job = (
+                job.correction,
+                replace(self.job, correction=_correction(job, placement, usage)),
+            )
+            settled = self.job.correction.cache_scale >= before.cache_scale * (1 - TRUSTED_CACHE_ERROR)
+            if outcome.choices and settled and _fits(usage, job):
+                return assemble(job, placement, usage, explain.candidates(outcome))
+        raise HybridError(
+            f"No plan for {self.job.model.name} still fitted after the engine's dry run.",
+            "Leave more room: a smaller --ctx or --micro-batch, or more devices.",
+        )
+
+    def runners_up(self) -> Iterator[Plan]:
+        """The other plans that fit, best first. The fastest of each strategy comes before any second one."""
+        choices = self._search().choices
+        firsts = {choice.placement.strategy: choice for choice in reversed(choices)}
+        for choice in sorted(choices[1:], key=lambda each: firsts[each.placement.strategy] is not each):
+            job = _grown(choice)
+            if _fits(usage := self._usage(job, choice.placement), job):
+                yield assemble(job, choice.placement, usage)
+
+    def _search(self) -> Outcome:
+        job = self.job
+        first = outcome = search(job, self.other_devices)
+        short = any(reason.short_bytes for _, reason in first.refusals.values())
+        for smaller in settings.smaller(job.settings, job.model, job.request) if short else ():
+            if outcome.choices:
+                break
+            outcome = search(replace(job, settings=smaller), self.other_devices)
+        return outcome if outcome.choices else first
+
+    def _fits(self, context: int) -> bool:
+        return bool(search(replace(self.job, settings=self.job.settings.but(context=context))).choices)
+
+    def _any_placement(self) -> Placement:
+        return Single(device=next(iter(self.job.devices)))
+
+    def _usage(self, job: Job, placement: Placement) -> Mapping[str, Usage]:
+        estimate = memory.footprint(placement, job)
+        return self.dry_run(assemble(job, placement, estimate)) if self.dry_run else estimate
 
 
-class NothingFits(HybridError):
-    pass
+def _rates(
+    model: Model, devices: Sequence[Device], measured: Mapping[tuple[object, ...], Rates]
+) -> Callable[[Device], Rates]:
+    by_sort = {
+        sort: measured.get(sort) or estimated_rates(device.peaks, keys_for(model, device.is_cpu))
+        for sort, device in {device.sort: device for device in devices}.items()
+    }
+    by_identity = {id(device): by_sort[device.sort] for device in devices}  # hashing a device is slow
+    return lambda device: by_identity[id(device)]
 
 
-def choose(machine: Machine, model: Model, request: Request, dry_run: DryRun | None = None) -> Plan:
-    job = Job(
-        model=model,
-        settings=settings.first_settings(model, request),
-        devices={device.id: device for device in usable_devices(machine, request)},
-        host_bytes=host_capacity(machine),
-        draft=request.draft,
-        projector_bytes=request.projector.stat().st_size if request.projector else 0,
-        split=request.split,
-    )
-    if dry_run is None:
-        choice = _choose(job, request)
-        return _plan(choice, request, memory.footprint(choice.placement, choice.job))
-    return _confirmed(job, request, dry_run)
+def _fits(usage: Mapping[str, Usage], job: Job) -> bool:
+    try:
+        memory.require_fit(usage, job)
+    except Unfit:
+        return False
+    return True
 
 
-def _confirmed(job: Job, request: Request, dry_run: DryRun) -> Plan:
-    """Plans again with what each dry run shows, until one fits."""
-    for attempt in range(MAX_DRY_RUNS):
-        try:
-            choice, guessed = _choose(job, request), False
-        except NothingFits:
-            if attempt:
-                raise
-            # Headers overstate some caches, such as sliding windows. Ask the engine before refusing.
-            choice, guessed = _Choice(job, Single(device=next(iter(job.devices))), ()), True
-        estimate = memory.footprint(choice.placement, choice.job)
-        usage = dry_run(_plan(choice, request, estimate))
-        before, job = job.correction, replace(job, correction=_correction(choice, estimate, usage))
-        try:
-            memory.require_fit(usage, job)
-        except Unfit as error:
-            reason = error
-            continue
-        if not guessed and job.correction.cache_scale >= before.cache_scale * (1 - TRUSTED_CACHE_ERROR):
-            return _plan(choice, request, usage)
-        reason = Unfit("the engine's figures did not settle")
-    raise _nothing_fits(job, request, str(reason))
-
-
-def _correction(choice: _Choice, estimate: Mapping[str, Usage], usage: Mapping[str, Usage]) -> Correction:
-    job = choice.job
+def _correction(job: Job, placement: Placement, usage: Mapping[str, Usage]) -> Correction:
+    estimate = memory.footprint(placement, job)
     estimated, measured = (sum(part.context_bytes for part in parts.values()) for parts in (estimate, usage))
     scale = job.correction.cache_scale * (measured / estimated if estimated else 1)
     extra = dict(job.correction.extra_bytes)
-    rescaled = memory.footprint(choice.placement, replace(job, correction=Correction(scale, extra)))
-    for name in choice.placement.devices:
+    rescaled = memory.footprint(placement, replace(job, correction=Correction(scale, extra)))
+    for name in placement.devices:
         missed = usage[name].total - rescaled[name].total
-        # Once a device has overflowed its figure only grows, so that the search cannot go in circles.
+        # Once a device has a figure it only grows, so that the search cannot go in circles.
         extra[name] = extra[name] + max(0, missed) if name in extra else missed
     return Correction(scale, extra)
 
 
-def _plan(choice: _Choice, request: Request, usage: Mapping[str, Usage]) -> Plan:
-    return assemble(choice.job, choice.placement, request, {HOST: Usage(), **usage}, choice.candidates)
-
-
-def _choose(job: Job, request: Request) -> _Choice:
-    for tried in (job.settings, *settings.smaller(job.settings, request)):
-        job = replace(job, settings=tried)
-        candidates: list[Candidate] = []
-        for strategy, devices in _enumerate(job, request):
-            names = tuple(device.id for device in devices)
-            try:
-                placement = _place(job, strategy, devices)
-            except Unfit as reason:
-                candidates.append(Candidate(strategy=strategy, devices=names, verdict=str(reason)))
-                continue
-            candidates.append(Candidate(strategy=strategy, devices=names, verdict="chosen"))
-            return _grown(_Choice(job, placement, tuple(candidates)), devices, request)
-    closest = max(candidates, key=lambda candidate: len(candidate.devices))
-    raise _nothing_fits(job, request, closest.verdict)
-
-
-def _place(job: Job, strategy: Strategy, devices: Sequence[Device]) -> Placement:
-    if len(devices) > MAX_DEVICES:
-        raise Unfit(f"one worker takes at most {MAX_DEVICES} devices")
-    placement = STRATEGIES[strategy](job, devices)
-    memory.require_fit(memory.footprint(placement, job), job)
-    return placement
-
-
-def _enumerate(job: Job, request: Request) -> Iterator[tuple[Strategy, list[Device]]]:
-    """Best first: the fewest and largest cards, then cards with the CPU, then the CPU alone."""
-    everything = list(job.devices.values())
-    if request.devices and (request.strategy != "single" or len(everything) == 1):
-        yield request.strategy or ("pp" if len(everything) > 1 else "single"), everything
-        return
-    by_size = sorted(everything, key=lambda device: -device.capacity_bytes)
-    cards = [device for device in by_size if not device.in_host_memory]
-    integrated = [device for device in by_size if device.in_host_memory and not device.is_cpu]
-    cpus = [device for device in everything if device.is_cpu]
-    if request.strategy == "single":
-        yield from (("single", [device]) for device in (*cards, *integrated, *cpus))
-    elif request.strategy:
-        groups = [group for group in (cards, cpus + cards, cpus) if len(group) > 1] or [everything]
-        yield from ((request.strategy, group) for group in groups)
-    else:
-        groups = [cards[:n] for n in range(1, len(cards) + 1)]
-        groups += [cpus[:n] + cards for n in range(1, len(cpus) + 1) if cards]
-        groups += [[device] for device in (*integrated, *cpus)] + [cpus[:n] for n in range(2, len(cpus) + 1)]
-        yield from (("pp" if len(group) > 1 else "single", group) for group in groups)
-
-
-def _grown(choice: _Choice, devices: Sequence[Device], request: Request) -> _Choice:
-    """Spends spare memory on slots and context, unless that would move weights."""
-    budget = SPARE_CACHE_SHARE * sum(device.capacity_bytes for device in devices)
-    for step in settings.larger(choice.job.settings, choice.job.model, request):
-        job = replace(choice.job, settings=step)
-        try:
-            usage = memory.footprint(choice.placement, job)
-            memory.require_fit(usage, job)
-        except Unfit:
+def _grown(choice: Choice) -> Job:
+    """Spends spare memory on slots and context, without moving any weights."""
+    job = choice.job
+    budget = SPARE_CACHE_SHARE * sum(job.devices[name].capacity_bytes for name in choice.placement.devices)
+    for step in settings.larger(job.settings, job.model, job.request):
+        usage = memory.footprint(choice.placement, larger := replace(job, settings=step))
+        if not _fits(usage, larger) or sum(part.context_bytes for part in usage.values()) > budget:
             break
-        if sum(part.context_bytes for part in usage.values()) > budget:
-            break
-        choice = replace(choice, job=job)
-    return choice
-
-
-def _nothing_fits(job: Job, request: Request, reason: str) -> NothingFits:
-    how = f" as {request.strategy}" if request.strategy else ""
-    remedy = "Try a smaller --ctx or --parallel, --kv-type q8_0, more devices, or a smaller quantisation."
-    if len(job.devices) == 1 and request.strategy not in (None, "single"):
-        remedy = "--cpu-domains N divides the CPU into N devices."
-    return NothingFits(
-        f"{job.model.name} cannot run{how} with {job.settings.context:,} tokens of context: {reason}.",
-        remedy if "short)" in reason or "devices" in reason else "",
-    )
+        job = larger
+    return job

@@ -7,12 +7,15 @@ from planner.engine_facts import MAX_DEVICES
 from planner.errors import HybridError
 from planner.machine import Cpu, Gpu, Machine
 from planner.request import Request
+from planner.specifications import Peaks, peaks
 from planner.units import MIB
 
 # Left free for what no dry run counts: the driver's context and pools on a card, and the worker's own
 # heap and other programs on the host.
 GPU_MARGIN_BYTES, GPU_MARGIN_SHARE = 512 * MIB, 0.02
 HOST_MARGIN_BYTES, HOST_MARGIN_SHARE = 256 * MIB, 0.04
+MANY_CORES = 12  # from here on, fewer threads may fill the memory bus as well, and wait less for each other
+ACROSS_NODES_SHARE = 0.55  # of the nodes' summed speed that threads reach with memory from any node
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,9 @@ class Device:
     id: str
     name: str
     capacity_bytes: int
+    peaks: Peaks
+    host: str | None = None
+    pci_address: str | None = None
     cpus: tuple[int, ...] = ()
     numa_node: int | None = None
     in_host_memory: bool = False
@@ -35,18 +41,24 @@ class Device:
     def is_cpu(self) -> bool:
         return bool(self.cpus)
 
+    @property
+    def sort(self) -> tuple[object, ...]:
+        """Equal for devices that are as fast as each other, so that one can be timed for all."""
+        return self.kind, self.name, len(self.cpus), self.numa_node is None, self.peaks
+
 
 def host_capacity(machine: Machine) -> int:
     """One pool for the CPU domains, integrated GPUs and the worker's own buffers."""
-    free = sum(cpu.free_bytes for cpu in machine.cpus)
+    free = sum(cpu.free_bytes for cpu in machine.cpus if not cpu.host)
     return max(0, int(free * (1 - HOST_MARGIN_SHARE)) - HOST_MARGIN_BYTES)
 
 
 def usable_devices(machine: Machine, request: Request) -> list[Device]:
     """In the order of `--devices` if it is given."""
     cards = [_card(gpu, host_capacity(machine)) for gpu in machine.usable_gpus]
-    known = {device.id: device for device in (*_domains(machine, request.cpu_domains), *cards)}
-    for name in (*request.devices, *request.memory, *request.isolate):
+    remote = [_remote(cpu) for cpu in machine.cpus if cpu.host]
+    known = {device.id: device for device in (*remote, *_domains(machine, request.cpu_domains), *cards)}
+    for name in (*request.devices, *request.lead, *request.memory, *request.isolate):
         _require_known(name, known, machine)
     if len(set(request.devices)) < len(request.devices):
         raise HybridError("--devices names a device twice.")
@@ -56,7 +68,29 @@ def usable_devices(machine: Machine, request: Request) -> list[Device]:
         known = {name: replace(device, whole_cpu=False) for name, device in known.items()}
     for name in request.isolate:
         known[name] = replace(known[name], isolated=True, whole_cpu=False)
-    return [known[name] for name in request.devices or known]
+    return [
+        known[name] for name in dict.fromkeys((*request.devices, *request.lead) if request.devices else known)
+    ]
+
+
+def alternatives(machine: Machine, request: Request) -> list[list[Device]]:
+    """Other ways to run the CPU: with its efficiency cores, with cores to spare, and as one device."""
+    changes = [
+        [cpu.but(cpus=cpu.cpus + cpu.efficiency_cpus) for cpu in machine.cpus],
+        [
+            cpu.but(cpus=cpu.cpus[: len(cpu.cpus) * 3 // 4]) if len(cpu.cpus) >= MANY_CORES else cpu
+            for cpu in machine.cpus
+        ],
+    ]
+    machines = [machine.but(devices=(*cpus, *machine.gpus)) for cpus in changes if cpus != machine.cpus]
+    found = [usable_devices(other, request) for other in machines]
+    named = any(
+        name.startswith("cpu")
+        for name in (*request.devices, *request.lead, *request.memory, *request.isolate)
+    )
+    if len(machine.cpus) > 1 and not request.cpu_domains and not named:
+        found.append(usable_devices(machine, replace(request, cpu_domains=1)))
+    return found
 
 
 def _require_known(name: str, known: dict[str, Device], machine: Machine) -> None:
@@ -74,12 +108,28 @@ def _card(gpu: Gpu, host_bytes: int) -> Device:
     free = total if gpu.free_bytes is None else gpu.free_bytes
     capacity = max(0, free - GPU_MARGIN_BYTES - int(total * GPU_MARGIN_SHARE))
     capacity = min(capacity, host_bytes) if gpu.integrated else capacity
-    return Device(gpu.id, gpu.name, capacity, numa_node=gpu.numa_node, in_host_memory=gpu.integrated)
+    local = gpu.integrated and not gpu.host
+    return Device(
+        gpu.id,
+        gpu.name,
+        capacity,
+        peaks(gpu),
+        gpu.host,
+        gpu.pci_address or None,
+        numa_node=gpu.numa_node,
+        in_host_memory=local,
+    )
+
+
+def _remote(cpu: Cpu) -> Device:
+    return Device(
+        cpu.id, cpu.name, int(cpu.free_bytes * (1 - HOST_MARGIN_SHARE)), peaks(cpu), cpu.host, cpus=cpu.cpus
+    )
 
 
 def _domains(machine: Machine, count: int | None) -> list[Device]:
     """Domains never straddle nodes unless there are fewer domains than nodes."""
-    nodes = machine.cpus
+    nodes = [cpu for cpu in machine.cpus if not cpu.host]
     count = count or len(nodes)
     if count > max(MAX_DEVICES, len(nodes)):
         raise HybridError(f"--cpu-domains {count} is too many: one worker takes {MAX_DEVICES} devices.")
@@ -95,9 +145,10 @@ def _domains(machine: Machine, count: int | None) -> list[Device]:
                 parts.append(([node], tuple(node.cpus[n] for n in cores), 1 / len(group)))
     return [
         Device(
-            id=f"cpu:{number}",
+            id=members[0].id if count == len(nodes) else f"cpu:{number}",
             name=members[0].name,
             capacity_bytes=int(sum(node.free_bytes for node in members) * usable * share),
+            peaks=peaks(members[0]).times(share if len(members) == 1 else len(members) * ACROSS_NODES_SHARE),
             cpus=cpus,
             numa_node=members[0].numa_node if len(members) == 1 else None,
             in_host_memory=True,

@@ -15,6 +15,7 @@ TENSOR_TYPES = {
     35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18),
     42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1),
 }  # fmt: skip
+BYTES_PER_VALUE = {name: size / values for name, values, size in TENSOR_TYPES.values()}
 
 _ARCHITECTURES = """
     afmoe apertus arcee arctic arwkv7 baichuan bailingmoe bailingmoe2 bailingmoe3 beam bert bitnet bloom

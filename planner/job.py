@@ -1,15 +1,27 @@
 """One planning problem: a model, its settings and the devices that may hold it."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
 
 from planner.devices import Device
+from planner.layer import Layer
 from planner.model import Model
 from planner.plan import Settings
+from planner.rates import Rates
+from planner.request import Request
+
+T = TypeVar("T")
 
 
 class Unfit(Exception):
     """Why a placement cannot run. The message completes "It cannot run because ..."."""
+
+    def __init__(self, reason: str, short_bytes: int | None = None) -> None:
+        super().__init__(reason)
+        self.short_bytes = short_bytes
 
 
 @dataclass(frozen=True)
@@ -23,10 +35,35 @@ class Correction:
 @dataclass(frozen=True)
 class Job:
     model: Model
+    request: Request
     settings: Settings
     devices: Mapping[str, Device]
+    rates: Callable[[Device], Rates]
     host_bytes: int
-    draft: Model | None = None
     projector_bytes: int = 0
-    split: tuple[float, ...] = ()
     correction: Correction = Correction()
+
+    @cached_property
+    def main_layers(self) -> int:
+        return len(self.model.layers) - self.model.mtp_layers
+
+    @cached_property
+    def loaded_layers(self) -> int:
+        """MTP layers are loaded only when they are used."""
+        return len(self.model.layers) if self.settings.speculation == "mtp" else self.main_layers
+
+    @cached_property
+    def kinds(self) -> list[tuple[Layer, int]]:
+        """The different main layers, and how many there are of each."""
+        return list(Counter(self.model.layers[: self.main_layers]).items())
+
+    @cached_property
+    def _known(self) -> dict[Any, Any]:
+        return {}
+
+    def once(self, key: Any, compute: Callable[[], T]) -> T:
+        """Remembers what hundreds of candidates would each work out again."""
+        if key not in self._known:
+            self._known[key] = compute()
+        result: T = self._known[key]
+        return result

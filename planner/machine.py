@@ -1,6 +1,6 @@
 """What a machine has: the record that `hybrid devices --json` prints."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -22,7 +22,24 @@ class Processor(Record):
     memory_limit_bytes: int | None = None
 
 
-class Cpu(Record):
+class Measured(Record):
+    """The best rates that calibration has seen on a device."""
+
+    decode_gb_s: float = Field(gt=0)
+    prefill_tops: float = Field(gt=0)
+
+
+class Figures(Record):
+    """What is known of a device's speed. The peaks and the host come only from machine files."""
+
+    measured: Measured | None = None
+    bandwidth_gb_s: float | None = None
+    int8_tops: float | None = None
+    link_gb_s: float | None = None
+    host: str | None = None
+
+
+class Cpu(Figures):
     """The part of one NUMA node that this process may use."""
 
     kind: Literal["cpu"] = "cpu"
@@ -33,8 +50,10 @@ class Cpu(Record):
     socket: int
     cores: int
     efficiency_cores: int
-    cpus: tuple[int, ...]
+    cpus: tuple[int, ...] = Field(min_length=1)
     """One logical CPU for each thread worth running: performance cores, within affinity and quota."""
+    efficiency_cpus: tuple[int, ...] = ()
+    """Those that calibration may show to be worth a thread as well."""
     memory_bytes: int
     free_bytes: int
 
@@ -54,7 +73,7 @@ class Problem(Record):
     remedy: str
 
 
-class Gpu(Record):
+class Gpu(Figures):
     kind: Vendor
     id: str = ""
     name: str
@@ -81,7 +100,7 @@ class Gpu(Record):
 class Machine(Record):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     processor: Processor
-    devices: tuple[Cpu | Gpu, ...]
+    devices: tuple[Annotated[Cpu | Gpu, Field(discriminator="kind")], ...]
 
     @property
     def cpus(self) -> list[Cpu]:

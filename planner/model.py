@@ -1,8 +1,8 @@
 """What planning needs to know of a model, read from the headers of all its shards."""
 
+import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +10,12 @@ from typing import Any
 from planner.engine_facts import ARCHITECTURES
 from planner.errors import HybridError
 from planner.gguf import Header, Tensor, read_header
+from planner.layer import Layer, Weights, head_size, largest, read_layer, weights_of
 from planner.units import GIB
 
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-EXPERT_TENSOR = r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)$"
 LAZY_BYTES = 4 * GIB  # the engine leaves a look-up table larger than this on disk
 MAX_LAYERS = 2**12
-
-
-@dataclass(frozen=True)
-class Layer:
-    weights_bytes: int
-    expert_bytes: int
-    """The part of the weights that is routed experts."""
-    kv_values: int
-    """Cached values per token."""
-    state_bytes: int
-    """Recurrent state per slot."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +32,29 @@ class Model:
     input_bytes: int
     """Embedding tables, which stay with the host CPU."""
     head_bytes: int
+    head: Weights
     hidden: int
     feed_forward: int
     head_size: int
+    heads: int
+    kv_heads: int
     vocabulary: int
     trained_context: int
     experts: int
     experts_used: int
+    expert_width: int
+    expert_biases: bool
     sliding_window: bool
     has_chat_template: bool
     has_pooling: bool
     embeds: bool
     """It is an embedding model."""
+
+    @property
+    def identity(self) -> str:
+        """The same for copies of one file under any name. Reading the weights would take too long."""
+        shape = (self.architecture, self.size_bytes, self.layers, self.head, self.vocabulary)
+        return hashlib.sha256(repr(shape).encode()).hexdigest()[:16]
 
 
 def shards(path: Path) -> list[Path]:
@@ -157,19 +157,24 @@ def _facts(headers: list[Header], tensors: list[Tensor]) -> Model:
         architecture=architecture,
         size_bytes=types.total(),
         main_type=types.most_common(1)[0][0],
-        layers=tuple(_layer(keys, number, block) for number, block in enumerate(blocks)),
+        layers=tuple(read_layer(keys, number, block) for number, block in enumerate(blocks)),
         mtp_layers=_mtp_layers(keys, blocks),
         input_bytes=sum(
             size for name, size in tables.items() if size < LAZY_BYTES or "per_layer" not in name
         ),
         head_bytes=sum(rest.values()) - sum(tables.values()) + tied,
+        head=weights_of([t for t in tensors if t.name == ("token_embd.weight" if tied else "output.weight")]),
+        heads=largest(keys, "attention.head_count"),
+        kv_heads=largest(keys, "attention.head_count_kv") or largest(keys, "attention.head_count"),
+        expert_width=max((t.shape[0] for t in tensors if t.name.endswith("ffn_down_exps.weight")), default=0),
+        expert_biases=any(tensor.name.endswith("_exps.bias") for tensor in tensors),
         hidden=int(keys["embedding_length"]),
-        feed_forward=_largest(keys, "feed_forward_length") or _largest(keys, "expert_feed_forward_length"),
-        head_size=_head_size(keys, "key"),
+        feed_forward=largest(keys, "feed_forward_length") or largest(keys, "expert_feed_forward_length"),
+        head_size=head_size(keys, "key"),
         vocabulary=len(metadata.get("tokenizer.ggml.tokens", ())),
         trained_context=int(keys["context_length"]),
-        experts=_largest(keys, "expert_count"),
-        experts_used=_largest(keys, "expert_used_count"),
+        experts=largest(keys, "expert_count"),
+        experts_used=largest(keys, "expert_used_count"),
         sliding_window=bool(keys.get("attention.sliding_window")),
         has_chat_template="tokenizer.chat_template" in metadata,
         has_pooling=bool(keys.get("pooling_type")),
@@ -181,32 +186,3 @@ def _mtp_layers(keys: dict[str, Any], blocks: list[list[Tensor]]) -> int:
     """Some files declare MTP layers whose tensors were left out."""
     present = any(".nextn." in tensor.name for tensor in blocks[-1])
     return min(int(keys.get("nextn_predict_layers", 0)), len(blocks) - 1) if present else 0
-
-
-def _largest(keys: dict[str, Any], key: str) -> int:
-    """A key may hold one value, or one for each layer."""
-    value = keys.get(key, 0)
-    return int(max(value, default=0) if isinstance(value, tuple) else value)
-
-
-def _head_size(keys: dict[str, Any], side: str) -> int:
-    heads = _largest(keys, "attention.head_count")
-    return _largest(keys, f"attention.{side}_length") or (heads and int(keys["embedding_length"]) // heads)
-
-
-def _layer(keys: dict[str, Any], number: int, tensors: Sequence[Tensor]) -> Layer:
-    names = {tensor.name.split(".")[2] for tensor in tensors}
-    kv_heads = keys.get("attention.head_count_kv", keys.get("attention.head_count", 0))
-    kv_heads = kv_heads[number] if isinstance(kv_heads, tuple) else kv_heads
-    latent = "attention.kv_lora_rank" in keys  # its values are a view of its keys
-    width = _head_size(keys, "key") + (0 if latent else _head_size(keys, "value"))
-    inner, state, groups, kernel = (
-        _largest(keys, f"ssm.{key}") for key in ("inner_size", "state_size", "group_count", "conv_kernel")
-    )
-    state_values = inner * state + max(0, kernel - 1) * (inner + 2 * groups * state)
-    return Layer(
-        weights_bytes=sum(tensor.size_bytes for tensor in tensors),
-        expert_bytes=sum(tensor.size_bytes for tensor in tensors if re.search(EXPERT_TENSOR, tensor.name)),
-        kv_values=int(kv_heads) * width if "attn_output" in names else 0,
-        state_bytes=4 * state_values if "ssm_a" in names else 0,
-    )

@@ -63,12 +63,23 @@ class Overlay(Record):
     children: tuple[str, ...]
     counts: tuple[tuple[int, ...], ...]
     """For each layer, how many of its experts each child holds."""
+    speeds: tuple[float, ...]
+    """How fast the children are beside each other. The busiest experts go to the fastest."""
+    expert_bytes: tuple[int, ...] = ()
+    """What the counts come to on each child."""
+    workspace_bytes: tuple[int, ...] = ()
+    """With `spread`: each child's memory for activations."""
     cache_bytes: int = 0
     """With `layers`: the engine's cache, on the lead, of experts that live with the host CPU."""
 
     @property
     def devices(self) -> list[str]:
         return list(dict.fromkeys([*self.lead.devices, *self.children]))
+
+    def shares(self, layers: int | None = None) -> list[float]:
+        """Each child's part of the experts of the first so many layers."""
+        totals = [sum(counts) for counts in zip(*self.counts[:layers], strict=True)]
+        return [total / (sum(totals) or 1) for total in totals]
 
 
 Placement = Annotated[Lead | Overlay, Field(discriminator="strategy")]

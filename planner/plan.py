@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, computed_field
+from pydantic import Field
 
 from planner.placement import Placement, Strategy
 from planner.records import Record
+from planner.workload import Workload
 
 KvType = Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 Speculation = Literal["off", "mtp", "draft", "ngram"]
@@ -25,6 +26,10 @@ class Settings(Record):
     speculation: Speculation = "off"
     draft_tokens: int = 3
     embeddings: bool = False
+    packed: bool = True
+    """Weights on a CPU are interleaved at load, for the engine's packed kernels."""
+    stream_weights: bool = False
+    """For long prompts, weights on the host CPU are sent to a card and computed there."""
 
 
 class Usage(Record):
@@ -52,6 +57,7 @@ class PlannedDevice(Record):
     usage: Usage
     held_bytes: int | None = None
     """What it really holds, in a running server."""
+    pci_address: str | None = None
     threads: int | None = None
     cpus: tuple[int, ...] = ()
     numa_node: int | None = None
@@ -72,6 +78,8 @@ class Host(Record):
 
 class ModelFiles(Record):
     name: str
+    identity: str
+    """A digest of its shapes and types."""
     architecture: str
     size_bytes: int
     files: tuple[Path, ...]
@@ -82,30 +90,47 @@ class ModelFiles(Record):
 
 
 class Prediction(Record):
-    prefill_tps: float | None = None
-    decode_tps: float | None = None
+    """For the plan's workload."""
+
+    prefill_tps: float
+    decode_tps: float
+    """For each user."""
+    total_decode_tps: float
+    first_token_s: float
+    workload_s: float
+    bottleneck: str
+    measured: bool
+    """It rests on rates timed on these devices. Otherwise it is an estimate from specifications."""
 
 
 class Candidate(Record):
     strategy: Strategy
     devices: tuple[str, ...]
     verdict: str
+    predicted: Prediction | None = None
+
+
+class Routing(Record):
+    """Where a running overlay has sent tokens."""
+
+    shares: dict[str, float]
+    """By child."""
+    counts: tuple[tuple[int, ...], ...]
+    """By layer, then by expert."""
 
 
 class Plan(Settings):
     schema_version: Literal[1] = Field(default=1, alias="schema")
+    strategy: Strategy
     model: ModelFiles
     placement: Placement
     devices: tuple[PlannedDevice, ...]
     host: Host
-    predicted: Prediction = Prediction()
+    workload: Workload
+    predicted: Prediction
     candidates: tuple[Candidate, ...] = ()
     notes: tuple[str, ...] = ()
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def strategy(self) -> Strategy:
-        return self.placement.strategy
+    routing: Routing | None = None
 
     @property
     def host_device(self) -> PlannedDevice | None:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from planner.model import Model
 from planner.placement import Strategy
 from planner.plan import KvType, Speculation
+from planner.workload import WORKLOADS, Workload
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,12 @@ class Request:
     strategy: Strategy | None = None
     devices: tuple[str, ...] = ()
     split: tuple[float, ...] = ()
+    lead: tuple[str, ...] = ()
+    lead_strategy: Literal["pp", "tp"] | None = None
+    experts: Literal["spread", "layers"] | None = None
+    expert_cache_bytes: int | None = None
+    workload: Workload = WORKLOADS["agent"]
+    packed: bool | None = None
     cpu_domains: int | None = None
     pin: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """The settings to plan with: what the user asked for, checked, and defaults for the rest."""
 
+from collections.abc import Iterator
+
 from planner.errors import HybridError
 from planner.model import Model
 from planner.plan import Settings, Speculation
@@ -9,6 +11,7 @@ AGENT_CONTEXT = 32_768
 SMALLEST_CONTEXT = 2048
 LARGEST_DEFAULT_CONTEXT = 131_072
 DEFAULT_SLOTS = 4
+MICRO_BATCHES = (128, 256, 512, 2048)
 MAX_SLOTS = 256  # the engine's limit on sequences
 LARGEST_EMBEDDING_CONTEXT = 8192
 KV_BLOCK_VALUES = 32
@@ -17,14 +20,19 @@ VOCABULARY_SLACK = 128  # the engine lets a draft model's vocabulary differ by t
 
 def first_settings(model: Model, request: Request) -> Settings:
     embeddings = request.embeddings or model.embeds
-    default_context = LARGEST_EMBEDDING_CONTEXT if model.embeds else AGENT_CONTEXT
+    load = request.workload
+    slots = request.slots or min(load.users, MAX_SLOTS)
+    needed = 1 << (load.prompt_tokens + load.output_tokens - 1).bit_length()
+    # Many slots of an agent's context would take all the memory there is.
+    default_context = max(needed, AGENT_CONTEXT if load.users <= DEFAULT_SLOTS else SMALLEST_CONTEXT)
+    default_context = LARGEST_EMBEDDING_CONTEXT if model.embeds else default_context
     context = request.context or min(model.trained_context, default_context)
     # The engine must see a text to embed in one micro-batch.
     micro_batch = min(context, LARGEST_EMBEDDING_CONTEXT if model.embeds else 2048) if embeddings else 512
     micro_batch = request.micro_batch or min(micro_batch, request.batch or micro_batch)
     settings = Settings(
         context=context,
-        slots=request.slots or 1,
+        slots=slots,
         kv_type=request.kv_type or "f16",
         flash_attention=request.flash_attention is not False,
         batch=micro_batch if embeddings else request.batch or max(2048, micro_batch),
@@ -32,6 +40,7 @@ def first_settings(model: Model, request: Request) -> Settings:
         speculation=request.speculation or _speculation(model, request, embeddings),
         draft_tokens=request.draft_tokens or 3,
         embeddings=embeddings,
+        packed=request.packed is not False,
     )
     _require_runnable(model, request, settings)
     return settings
@@ -41,10 +50,37 @@ def _speculation(model: Model, request: Request, embeddings: bool) -> Speculatio
     return "draft" if request.draft else "mtp" if model.mtp_layers and not embeddings else "off"
 
 
-def smaller(settings: Settings, request: Request) -> list[Settings]:
-    """What to try if `settings` does not fit. A context that the user chose is never shrunk."""
-    contexts = [] if request.context else [settings.context >> n for n in range(1, 8)]
-    return [settings.but(context=context) for context in contexts if context >= SMALLEST_CONTEXT]
+def variations(settings: Settings, request: Request) -> Iterator[Settings]:
+    """The settings one step away, in whatever the user has left open."""
+    if request.micro_batch is None and not settings.embeddings:
+        sizes = (size for size in MICRO_BATCHES if size <= settings.batch and size != settings.micro_batch)
+        yield from (settings.but(micro_batch=size) for size in sizes)
+    if request.flash_attention is None and not settings.kv_type.startswith("q"):
+        yield settings.but(flash_attention=not settings.flash_attention)
+    if request.packed is None:
+        yield settings.but(packed=not settings.packed)
+    if request.speculation is None and settings.speculation == "mtp":
+        yield settings.but(speculation="off")
+    yield settings.but(stream_weights=not settings.stream_weights)
+
+
+def smaller(settings: Settings, model: Model, request: Request) -> Iterator[Settings]:
+    """What to give up, in order, if nothing fits. What the user has chosen is never given up."""
+    if request.speculation is None and settings.speculation == "mtp":
+        yield (settings := settings.but(speculation="off"))
+    if request.micro_batch is None and not settings.embeddings and settings.micro_batch > MICRO_BATCHES[0]:
+        yield (settings := settings.but(micro_batch=MICRO_BATCHES[0]))
+    while not request.slots and settings.slots > 1:
+        yield (settings := settings.but(slots=settings.slots // 2))
+    can_quantise = (
+        request.kv_type is None and settings.flash_attention and not model.head_size % KV_BLOCK_VALUES
+    )
+    while True:
+        if can_quantise:
+            yield settings.but(kv_type="q8_0")
+        if request.context or settings.context // 2 < SMALLEST_CONTEXT:
+            return
+        yield (settings := settings.but(context=settings.context // 2))
 
 
 def larger(settings: Settings, model: Model, request: Request) -> list[Settings]:
@@ -53,7 +89,8 @@ def larger(settings: Settings, model: Model, request: Request) -> list[Settings]
     while not request.slots and steps[-1].slots < DEFAULT_SLOTS:
         steps.append(steps[-1].but(slots=steps[-1].slots * 2))
     longest = min(model.trained_context, LARGEST_DEFAULT_CONTEXT)
-    while not request.context and not model.embeds and steps[-1].context < longest:
+    few = settings.slots <= DEFAULT_SLOTS
+    while few and not request.context and not model.embeds and steps[-1].context < longest:
         steps.append(steps[-1].but(context=min(longest, steps[-1].context * 2)))
     return steps[1:]
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from backends.agreement import record_reference
 from backends.runtime import prepare
 from hybrid.models import resolve
 from planner.detect import detect
+from tests.support.placing import placed
 from tools.shaped.shapes import SHAPES
 from tools.shaped.writer import write
 
@@ -39,3 +41,28 @@ def shaped(tmp_path_factory):
         return write(file, replace(SHAPES[name], **changes), mix, sparse=not name.startswith("tiny"))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def model_named(request, shaped):
+    """A real model by its fixture's name, or a tiny shaped one."""
+    variants = {
+        "tiny": lambda: shaped("tiny", mtp=True),
+        "tiny-moe": lambda: shaped("tiny-moe", mtp=True),
+        "tiny-fused": lambda: shaped("tiny-moe", "UD-IQ3_S", fused=True),
+        "tiny-gpt-oss": lambda: shaped("tiny-gpt-oss", "MXFP4"),
+    }
+    return lambda name: variants[name]() if name in variants else request.getfixturevalue(name)
+
+
+@pytest.fixture(scope="session")
+def reference(runtime, tmp_path_factory):
+    """What the unmodified engine computes for a file."""
+
+    @functools.cache
+    def record(file):
+        with placed(runtime, file, strategy="single", cpu_domains=1) as site:
+            assert "GGML_BACKEND_PATH" not in site.env
+            return record_reference(site, tmp_path_factory.mktemp("reference") / "logits")
+
+    return record

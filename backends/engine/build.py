@@ -73,6 +73,10 @@ class Engine:
     def core(self) -> Path:
         return source.engine_home() / "parts" / f"core-{self.cpu.key}-{_digest(RECIPE)}"
 
+    @property
+    def native(self) -> Path:
+        return self.core.with_name(f"plugin-{self.cpu.key}-{_digest(NATIVE)}")
+
 
 def _digest(*folders: Path) -> str:
     files = [file for folder in folders for file in sorted(folder.rglob("*")) if file.is_file()]
@@ -90,9 +94,7 @@ def build(engine: Engine, machine: Machine, given_source: Path | None = None) ->
     files = list(_part(engine.core, core, machine).iterdir())
     options = {"ENGINE_SOURCE": str(tree), "ENGINE_BIN": str(engine.core / "bin")}
     native = cmake.Project("the plugin", NATIVE, options, ("all",))
-    files += _part(
-        engine.core.with_name(f"plugin-{engine.cpu.key}-{_digest(NATIVE)}"), native, machine
-    ).iterdir()
+    files += _part(engine.native, native, machine).iterdir()
     files += [build_module(module, machine) for module in engine.modules]
     _link(files, engine.bin)
     return engine

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,6 +17,7 @@ from planner.plan import KvType, Speculation
 from planner.request import Request
 from planner.settings import MAX_SLOTS
 from planner.units import parse_size
+from planner.workload import parse_workload
 
 MAX_BATCH = 2**16
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -29,12 +30,25 @@ def _option(help: str, **more: Any) -> Any:
 @dataclass(frozen=True)
 class Wishes:
     model: Annotated[str, typer.Argument(help="A GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].")]
-    auto: Annotated[bool, typer.Option("--auto", help="Choose the placement. This is the default.")] = True
+    auto: Annotated[bool, typer.Option("--auto", help="Choose the placement. This is the default.")] = False
     strategy: Annotated[Strategy | None, _option("Consider only this strategy.")] = None
     devices: Annotated[str, _option("Use these devices, in this order.", metavar="cuda:0,cpu:0")] = ""
     split: Annotated[
         str, _option("Each device's share of the layers, tensors or experts.", metavar="3,1")
     ] = ""
+    lead: Annotated[
+        str, _option("In an overlay, the devices for all but the experts.", metavar="DEVICES")
+    ] = ""
+    lead_strategy: Annotated[
+        Literal["pp", "tp"] | None, _option("How several lead devices divide their part.")
+    ] = None
+    experts: Annotated[Literal["spread", "layers"] | None, _option("How an overlay divides experts.")] = None
+    expert_cache: Annotated[
+        str | None, _option("A cache of host experts on the lead card.", metavar="SIZE")
+    ] = None
+    workload: Annotated[
+        str, _option("What to be fastest at.", metavar="agent|chat|batch|PROMPT,OUTPUT,USERS")
+    ] = "agent"
     cpu_domains: Annotated[int | None, _option("Divide the CPU into this many devices.", min=1)] = None
     pin: Annotated[bool, typer.Option("--pin", help="Run even a lone CPU as a pinned domain.")] = False
     memory: Annotated[list[str] | None, _option("Cap a device. Repeatable.", metavar="cpu:0=600MiB")] = None
@@ -43,6 +57,7 @@ class Wishes:
     parallel: Annotated[int | None, _option("Requests served at once.", min=1, max=MAX_SLOTS)] = None
     kv_type: Annotated[KvType | None, _option("Type of the KV cache.")] = None
     flash_attn: Annotated[bool | None, _option("Flash attention.")] = None
+    pack: Annotated[bool | None, _option("Interleave weights on a CPU for its packed kernels.")] = None
     batch: Annotated[int | None, _option("Tokens in a batch.", min=32, max=MAX_BATCH)] = None
     micro_batch: Annotated[int | None, _option("Tokens computed at once.", min=1, max=MAX_BATCH)] = None
     speculate: Annotated[Speculation | None, _option("How to draft tokens.")] = None
@@ -53,16 +68,26 @@ class Wishes:
 
     def load(self) -> tuple[Model, Request]:
         """Reads the options first, since reading the models may mean downloading them."""
-        split = _shares(self.split)
+        split, workload = _shares(self.split), parse_workload(self.workload)
+        cache_bytes = None if self.expert_cache is None else parse_size(self.expert_cache)
+        about_overlay = self.lead or self.lead_strategy or self.experts or cache_bytes
+        if about_overlay and self.strategy not in (None, "overlay"):
+            raise HybridError(f"--lead, --experts and --expert-cache are for overlay, not {self.strategy}.")
         memory = dict(_cap(entry) for entries in self.memory or () for entry in _entries(entries))
         model = read_model(models.resolve(self.model))
         projector = models.resolve(self.mmproj, projector=True) if self.mmproj else None
         if projector:
             require_projector(projector)
         return model, Request(
-            strategy=self.strategy,
+            strategy="overlay" if about_overlay else self.strategy,
             devices=_entries(self.devices),
             split=split,
+            lead=_entries(self.lead),
+            lead_strategy=self.lead_strategy,
+            experts=self.experts,
+            expert_cache_bytes=cache_bytes,
+            workload=workload,
+            packed=self.pack,
             cpu_domains=self.cpu_domains,
             pin=self.pin,
             memory=memory,

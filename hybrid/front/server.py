@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import uvicorn
 import uvloop
@@ -11,26 +13,28 @@ from backends.worker import Worker
 from hybrid.front.app import Service, create_app
 
 LOADING_POLL_S, RUNNING_POLL_S = 0.02, 0.5
+SAVE_EVERY_S = 300
 SHUTDOWN_GRACE_S = 2
 KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close first
 
 
-def run(
-    listener: socket.socket,
-    worker: Worker,
-    service: Service,
-    keys: Sequence[str],
-    on_ready: Callable[[], None],
-) -> None:
-    uvloop.run(_run(listener, worker, service, keys, on_ready))
+@dataclass(frozen=True)
+class Hooks:
+    on_ready: Callable[[], None]
+    save: Callable[[], None]
+    """Called now and then once the worker is ready, and at the end."""
+
+
+def run(listener: socket.socket, worker: Worker, service: Service, keys: Sequence[str], hooks: Hooks) -> None:
+    try:
+        uvloop.run(_run(listener, worker, service, keys, hooks))
+    finally:
+        if service.ready:
+            hooks.save()
 
 
 async def _run(
-    listener: socket.socket,
-    worker: Worker,
-    service: Service,
-    keys: Sequence[str],
-    on_ready: Callable[[], None],
+    listener: socket.socket, worker: Worker, service: Service, keys: Sequence[str], hooks: Hooks
 ) -> None:
     config = uvicorn.Config(
         create_app(service, keys),
@@ -51,11 +55,15 @@ async def _run(
     server = Server(config)
 
     async def watch() -> None:
+        saved = time.monotonic()
         try:
             while not (failure := worker.failure()):
                 if not service.ready and await service.worker_answers():
-                    await asyncio.to_thread(on_ready)
+                    await asyncio.to_thread(hooks.on_ready)
                     service.ready = True
+                if service.ready and time.monotonic() - saved > SAVE_EVERY_S:
+                    saved = time.monotonic()
+                    await asyncio.to_thread(hooks.save)
                 await asyncio.sleep(RUNNING_POLL_S if service.ready else LOADING_POLL_S)
             raise failure
         finally:

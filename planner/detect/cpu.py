@@ -42,6 +42,7 @@ def detect(root: Path) -> tuple[Processor, list[Cpu]]:
             cores=len(nodes[node]),
             efficiency_cores=sum(core.efficient for core in nodes[node]),
             cpus=tuple(cpus),
+            efficiency_cpus=() if limits.cpus else tuple(c.cpu for c in nodes[node] if c.cpu not in cpus),
             memory_bytes=memory[node][0],
             free_bytes=memory[node][1],
         )

@@ -1,1 +1,1 @@
-"""One module for each strategy. Each has `place`, which lays a job out on the devices that it is given."""
+"""One module for each strategy. Each has `propose`, which yields ways to lay a job out on some devices."""

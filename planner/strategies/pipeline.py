@@ -1,7 +1,7 @@
 """Pipeline parallelism: consecutive layers on each device."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from planner import memory
@@ -10,26 +10,31 @@ from planner.job import Job, Unfit
 from planner.placement import Pipeline, Stage
 from planner.strategies import shares
 
-SEARCH_STEPS = 24
+SEARCH_STEPS = 14
 
 
-def place(job: Job, devices: Sequence[Device], with_experts: bool = True) -> Pipeline:
+def propose(job: Job, devices: Sequence[Device], with_experts: bool = True) -> Iterator[Pipeline]:
+    """Without the experts it is an overlay's lead, and `--split` is about the experts."""
     layers = memory.layer_bytes(job, with_experts)
     # MTP layers read the last layer's output and share the head, so they stay with both.
-    main = len(layers) - job.model.mtp_layers
+    main = job.main_layers
     if not 2 <= len(devices) <= main:
         raise Unfit(f"pp takes from 2 to {main} devices for this model, not {len(devices)}")
-    speeds = shares.speeds(job, devices)
-    if job.split:
-        counts = shares.whole(speeds, main)
-        if 0 in counts:
-            raise Unfit(f"--split leaves {devices[counts.index(0)].id} none of the {main} layers")
+    if with_experts and (split := shares.given(job, devices)):
+        options = [shares.whole(split, main)]
+        if 0 in options[0]:
+            raise Unfit(f"--split leaves {devices[options[0].index(0)].id} none of the {main} layers")
     else:
-        rooms = [device.capacity_bytes - memory.compute_bytes(job, device.id, True) for device in devices]
-        rooms[0] -= job.model.input_bytes if devices[0].whole_cpu and with_experts else 0
-        rooms[-1] -= job.model.head_bytes + memory.companions(job).total + sum(map(sum, layers[main:]))
-        counts = _balance(layers[:main], speeds, rooms, devices)
-    counts[-1] += job.model.mtp_layers
+        fixed = memory.footprint(_pipeline(devices, [0] * len(devices)), job)
+        rooms = [device.capacity_bytes - fixed[device.id].total for device in devices]
+        rooms[-1] -= sum(map(sum, layers[main:]))
+        leanings = shares.leanings(shares.speeds(job, devices, experts=with_experts))
+        options = [_balance(layers[:main], speeds, rooms, devices) for speeds in leanings]
+    for counts in dict.fromkeys(map(tuple, options)):
+        yield _pipeline(devices, [*counts[:-1], counts[-1] + job.model.mtp_layers])
+
+
+def _pipeline(devices: Sequence[Device], counts: Sequence[int]) -> Pipeline:
     return Pipeline(stages=tuple(Stage(device=d.id, layers=n) for d, n in zip(devices, counts, strict=True)))
 
 
@@ -54,7 +59,7 @@ def _balance(
             start = end
         return counts if start == len(layers) else None
 
-    low, high = 0.0, 2 * work[-1] / min(speeds)
+    low, high = work[-1] / sum(speeds) / 2, 2 * work[-1] / min(speeds)
     if not (best := cut(high)):
         capacity = sum(device.capacity_bytes for device in devices)
         needed = size[-1] + capacity - sum(rooms)
@@ -63,7 +68,7 @@ def _balance(
             raise memory.shortfall(names, needed, capacity)
         raise Unfit(f"no division into whole layers fits {names}")
     for _ in range(SEARCH_STEPS):
-        middle = (low + high) / 2
+        middle = (low * high) ** 0.5
         if counts := cut(middle):
             best, high = counts, middle
         else:

@@ -1,26 +1,37 @@
 """Divides work among unlike devices."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from planner import cost
 from planner.devices import Device
 from planner.job import Job, Unfit
 
-# Memory bandwidth in GB/s, to the nearest order of magnitude.
-CORE_SPEED, CPU_SPEED, CARD_SPEED = 10, 100, 800
+
+def speeds(job: Job, devices: Sequence[Device], experts: bool = True, rest: bool = True) -> list[float]:
+    """How fast each device gets through the workload's experts, or its other work; the fastest is 1."""
+    seconds = [
+        job.once(
+            ("seconds", job.rates(d), experts, rest), partial(cost.device_seconds, job, d, experts, rest)
+        )
+        for d in devices
+    ]
+    return [min(seconds) / each for each in seconds]
 
 
-def speeds(job: Job, devices: Sequence[Device]) -> list[float]:
-    """How much of the work each device should get: `--split`, or else in proportion to its speed."""
-    if not job.split:
-        return [
-            min(CPU_SPEED, CORE_SPEED * len(device.cpus) or CPU_SPEED)
-            if device.in_host_memory
-            else CARD_SPEED
-            for device in devices
-        ]
-    if len(job.split) != len(devices):
-        raise Unfit(f"--split has {len(job.split)} shares for {len(devices)} devices")
-    return list(job.split)
+def given(job: Job, devices: Sequence[Device]) -> list[float]:
+    """The user's `--split`."""
+    split = job.request.split
+    if split and len(split) != len(devices):
+        raise Unfit(f"--split has {len(split)} shares for {len(devices)} devices")
+    return list(split)
+
+
+def leanings(weights: Sequence[float]) -> list[list[float]]:
+    """Equal finishing times suit work done at once. Work done in turn is best left to the fastest."""
+    if max(weights) == min(weights):
+        return [list(weights)]
+    return [[max(1e-4, weight**power) for weight in weights] for power in (1, 2, 16)]
 
 
 def fill(total: float, weights: Sequence[float], limits: Sequence[float]) -> list[float]:

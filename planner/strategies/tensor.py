@@ -1,6 +1,6 @@
 """Tensor parallelism: a slice of every layer on each device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from planner import memory
 from planner.devices import Device
@@ -10,12 +10,14 @@ from planner.placement import Rank, TensorParallel
 from planner.strategies import shares
 
 
-def place(job: Job, devices: Sequence[Device], with_experts: bool = True) -> TensorParallel:
+def propose(job: Job, devices: Sequence[Device], with_experts: bool = True) -> Iterator[TensorParallel]:
+    """Without the experts it is an overlay's lead, and `--split` is about the experts."""
     _require_supported(job, devices)
-    parts = shares.speeds(job, devices)
-    if 0 in parts:
-        raise Unfit(f"--split leaves {devices[parts.index(0)].id} no share")
-    if not job.split:
+    if with_experts and (split := shares.given(job, devices)):
+        if 0 in split:
+            raise Unfit(f"--split leaves {devices[split.index(0)].id} no share")
+        options = [split]
+    else:
         total = sum(map(sum, memory.layer_bytes(job, with_experts))) + job.model.head_bytes
         rooms = [device.capacity_bytes - memory.compute_bytes(job, device.id) for device in devices]
         rooms[-1] -= memory.companions(job).total
@@ -24,9 +26,13 @@ def place(job: Job, devices: Sequence[Device], with_experts: bool = True) -> Ten
             raise memory.shortfall(" + ".join(d.id for d in devices), total + capacity - sum(rooms), capacity)
         if min(rooms) <= 0:
             raise Unfit(f"{devices[rooms.index(min(rooms))].id} has no room beyond its compute buffer")
-        parts = shares.fill(total, parts, [room - 2 for room in rooms])  # 2 bytes absorb the rounding
-    ranks = (Rank(device=d.id, share=part / sum(parts)) for d, part in zip(devices, parts, strict=True))
-    return TensorParallel(ranks=tuple(ranks))
+        # The engine's rounding can make equal shares faster than fitted ones, and can overfill a tight rank.
+        speeds = shares.speeds(job, devices, experts=with_experts)
+        options = [shares.fill(total, weights, rooms) for weights in (speeds, [1] * len(devices), rooms)]
+    for parts in dict.fromkeys(tuple(round(part / sum(option), 6) for part in option) for option in options):
+        yield TensorParallel(
+            ranks=tuple(Rank(device=d.id, share=p) for d, p in zip(devices, parts, strict=True))
+        )
 
 
 def _require_supported(job: Job, devices: Sequence[Device]) -> None:

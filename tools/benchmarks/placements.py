@@ -5,13 +5,14 @@ python -m tools.benchmarks.placements tp|pp|overlay MODEL... [--rounds N]
 
 import argparse
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from backends import plugin, worker
-from backends.site import open_site
+from backends.site import Site, open_site
 from backends.timing import time_request
 from hybrid.planning import plan_here
 from planner.model import read_model
@@ -19,11 +20,16 @@ from planner.request import Request
 from tools.benchmarks.files import model_file
 from tools.benchmarks.rounds import Figures, interleave, show
 
-TWO = Request(cpu_domains=2)
+# The engine's default settings for every contender, so that only the placement differs.
+PLAIN = Request(strategy="single", flash_attention=True, packed=True, micro_batch=512)
+TWO = replace(PLAIN, cpu_domains=2, devices=("cpu:0", "cpu:1"), split=(1, 1))
+ONE = replace(PLAIN, cpu_domains=2, devices=("cpu:0",))
+HALVES = replace(TWO, strategy="overlay", lead=("cpu:0",))
 # The prompt's length, and the contenders with the baseline first.
 COMPARISONS = {
-    "tp": (128, {"plain": Request(strategy="single"), "one domain": Request(strategy="single", pin=True), "tp": replace(TWO, strategy="tp")}),
-    "pp": (2048, {"one domain": replace(TWO, devices=("cpu:0",)), "pp": replace(TWO, strategy="pp")}),
+    "tp": (128, {"plain": PLAIN, "one domain": replace(PLAIN, pin=True), "tp": replace(TWO, strategy="tp")}),
+    "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=256)}),
+    "overlay": (128, {form: replace(HALVES, experts=form) for form in ("layers", "spread")}),
 }
 OUTPUT_TOKENS = 16
 
@@ -39,16 +45,33 @@ def running(name: str, request: Request) -> Iterator[worker.Worker]:
         yield started
 
 
+def counters(site: Site) -> Counter[str]:
+    """The plugin's counters: the first domain's, and the time in expert ops whoever computes them."""
+    domains = [
+        plugin.domain_counters(site.folder, device.id) for device in site.plan.devices if device.domain
+    ]
+    counted = Counter(asdict(domains[0]) if domains else {})
+    counted["expert_ns"] = sum(domain.expert_ns for domain in domains)
+    if site.seating:
+        counted.update(asdict(plugin.overlay_counters(site.folder)))
+        counted["expert_ns"] = counted["block_ns"]
+    return counted
+
+
 def measure(started: worker.Worker, prompt: int, variants: Iterator[int]) -> Figures:
     variant, site = next(variants), started.site
+    start = counters(site)
     figures = {"prefill, tokens/s": time_request(started, prompt, 1, variant).prefill_tps}
-    if site.plan.strategy == "tp":
-        before = plugin.domain_counters(site.folder, "cpu:0")
-    figures["decode, tokens/s"] = time_request(started, 2, OUTPUT_TOKENS, variant).decode_tps
-    if site.plan.strategy == "tp":
-        after = plugin.domain_counters(site.folder, "cpu:0")
-        took_ns = (after.reduction_ns - before.reduction_ns) / (after.reductions - before.reductions)
-        figures["all-reduce in decode, us"] = took_ns / 1000
+    middle = counters(site)
+    figures["decode, tokens/s"] = time_request(started, 1, OUTPUT_TOKENS, variant).decode_tps
+    prefill, decode = middle - start, counters(site) - middle
+    if decode["reductions"]:
+        figures["all-reduce in decode, us"] = decode["reduction_ns"] / decode["reductions"] / 1e3
+    if site.plan.strategy == "overlay":
+        figures["expert ops in prefill, ms"] = prefill["expert_ns"] / 1e6
+        figures["expert ops in decode, ms a token"] = decode["expert_ns"] / 1e6 / OUTPUT_TOKENS
+    if decode["blocks"]:
+        figures["dispatch in decode, us a layer"] = decode["dispatch_ns"] / decode["blocks"] / 1e3
     return figures
 
 
@@ -61,7 +84,9 @@ def main() -> None:
     prompt, requests = COMPARISONS[args.comparison]
     for name in args.models:
         with ExitStack() as stack:
-            workers = {label: stack.enter_context(running(name, request)) for label, request in requests.items()}
+            workers = {
+                label: stack.enter_context(running(name, request)) for label, request in requests.items()
+            }
             interleave({label: partial(measure, w, 32, itertools.count()) for label, w in workers.items()}, 1)
             runs = {label: partial(measure, w, prompt, itertools.count()) for label, w in workers.items()}
             print(f"{name}, {prompt}-token prompts")

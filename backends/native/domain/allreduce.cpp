@@ -57,7 +57,8 @@ void reduce(Group& group, Domain& rank, const Sum& sum, Slice slice, uint64_t al
     if (slice.end - slice.start < THREADED_VALUES) {
         add_up(sum, slice);
     } else {
-        rank.on_every_thread([&](int index, int count) { add_up(sum, slice.part(size_t(index), size_t(count))); });
+        rank.on_every_thread(
+            [&](int index, int count) { add_up(sum, slice.part(size_t(index), size_t(count))); });
     }
     rank.counters.reductions++;
     group.arrivals.advance();
@@ -87,7 +88,8 @@ bool group_allreduce(void* opaque, ggml_tensor** tensors) {
     const auto sum = std::make_shared<Sum>();
     for (size_t i = 0; i < count; i++) {
         const ggml_tensor* tensor = tensors[i];
-        if (tensor->type != GGML_TYPE_F32 || !ggml_is_contiguous(tensor) || !ggml_are_same_shape(tensor, tensors[0])) {
+        if (tensor->type != GGML_TYPE_F32 || !ggml_is_contiguous(tensor) ||
+            !ggml_are_same_shape(tensor, tensors[0])) {
             return false;
         }
         // A rank that has no slice of the weights has computed nothing.
@@ -102,7 +104,8 @@ bool group_allreduce(void* opaque, ggml_tensor** tensors) {
     for (size_t i = 0; i < count; i++) {
         Domain& rank = *group.ranks[i];
         const Slice slice = Slice{0, size_t(ggml_nelements(tensors[0]))}.part(i, count);
-        rank.queue.submit([&group, &rank, sum, slice, all_here] { reduce(group, rank, *sum, slice, all_here); });
+        rank.queue.submit(
+            [&group, &rank, sum, slice, all_here] { reduce(group, rank, *sum, slice, all_here); });
     }
     return true;
 }

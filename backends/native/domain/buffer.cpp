@@ -26,15 +26,12 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
         owner(buffer).release(pages(buffer));
     };
     face.get_base = [](ggml_backend_buffer_t buffer) -> void* { return pages(buffer)->data(); };
-    face.memset_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, uint8_t value, size_t at, size_t n) {
-        std::memset(plain_data(buffer, tensor, at), value, n);
-    };
-    face.set_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, size_t at, size_t n) {
-        std::memcpy(plain_data(buffer, tensor, at), data, n);
-    };
-    face.get_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, size_t at, size_t n) {
-        std::memcpy(data, plain_data(buffer, tensor, at), n);
-    };
+    face.memset_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, uint8_t value, size_t at,
+                            size_t n) { std::memset(plain_data(buffer, tensor, at), value, n); };
+    face.set_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, size_t at,
+                         size_t n) { std::memcpy(plain_data(buffer, tensor, at), data, n); };
+    face.get_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, size_t at,
+                         size_t n) { std::memcpy(data, plain_data(buffer, tensor, at), n); };
     face.cpy_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor* source, ggml_tensor* target) {
         ggml_backend_tensor_get(source, plain_data(buffer, target, 0), 0, ggml_nbytes(source));
         return true;
@@ -59,7 +56,9 @@ ggml_backend_buffer_type domain_buffer_type(ggml_backend_dev_t device) {
     type.iface.get_name = [](ggml_backend_buffer_type_t self) { return ggml_backend_dev_name(self->device); };
     type.iface.alloc_buffer = allocate;
     type.iface.get_alignment = [](ggml_backend_buffer_type_t) { return CACHE_LINE; };
-    type.iface.get_alloc_size = [](ggml_backend_buffer_type_t, const ggml_tensor* t) { return Packing::alloc_size(t); };
+    type.iface.get_alloc_size = [](ggml_backend_buffer_type_t, const ggml_tensor* t) {
+        return Packing::alloc_size(t);
+    };
     return type;
 }
 

@@ -52,12 +52,17 @@ ggml_backend_dev_t new_domain_device(ggml_backend_reg_t reg, const DomainConfig&
     face.get_name = name;
     face.get_description = [](ggml_backend_dev_t d) { return self(d).description.c_str(); };
     face.get_memory = memory;
-    face.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };  // only GPUs are given layers
+    face.get_type = [](ggml_backend_dev_t) {
+        return GGML_BACKEND_DEVICE_TYPE_GPU;
+    };  // only GPUs are given layers
     face.get_props = properties;
     face.init_backend = [](ggml_backend_dev_t d, const char*) { return new_domain_stream(d); };
     face.get_buffer_type = [](ggml_backend_dev_t d) { return &self(d).buffer_type; };
     face.supports_op = supports_op;
-    face.supports_buft = [](ggml_backend_dev_t d, ggml_backend_buffer_type_t type) { return type->device == d; };
+    face.supports_buft = [](ggml_backend_dev_t d, ggml_backend_buffer_type_t type) {
+        const auto& guest = self(d).domain.guest;
+        return type->device == d || (guest && guest->type == type);
+    };
     face.event_new = [](ggml_backend_dev_t d) { return new ggml_backend_event{d, new Queue::Ticket(0)}; };
     face.event_free = [](ggml_backend_dev_t, ggml_backend_event_t event) {
         delete &ticket_of(event);

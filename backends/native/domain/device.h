@@ -16,6 +16,8 @@ ggml_backend_buffer_type domain_buffer_type(ggml_backend_dev_t device);
 ggml_backend_t new_domain_stream(ggml_backend_dev_t device);
 
 // An event is a place in its domain's queue.
-inline Queue::Ticket& ticket_of(ggml_backend_event_t event) { return *static_cast<Queue::Ticket*>(event->context); }
+inline Queue::Ticket& ticket_of(ggml_backend_event_t event) {
+    return *static_cast<Queue::Ticket*>(event->context);
+}
 
 }  // namespace hybrid

@@ -19,7 +19,8 @@ ggml_threadpool* new_threads(const std::vector<int>& cpus) {
 
 bool only_experts(const ggml_cgraph* graph) {
     const auto has = [&](ggml_op op) {
-        return std::any_of(graph->nodes, graph->nodes + graph->n_nodes, [&](auto* node) { return node->op == op; });
+        return std::any_of(graph->nodes, graph->nodes + graph->n_nodes,
+                           [&](auto* node) { return node->op == op; });
     };
     return has(GGML_OP_MUL_MAT_ID) && !has(GGML_OP_MUL_MAT);
 }
@@ -28,7 +29,8 @@ bool only_experts(const ggml_cgraph* graph) {
 
 Domain::Domain(const DomainConfig& given)
     : settings(given),
-      counters(*reinterpret_cast<DomainCounters*>(publish(given.name, sizeof(DomainCounters) / sizeof(Count)))),
+      counters(
+          *reinterpret_cast<DomainCounters*>(publish(given.name, sizeof(DomainCounters) / sizeof(Count)))),
       queue(given.cpus) {}
 
 std::unique_ptr<Pages> Domain::map(size_t size) {
@@ -47,8 +49,8 @@ Pages* Domain::allocate(size_t size) {
         if (auto pages = map(size)) return pages.release();
     }
     counters.held_bytes -= size;
-    GGML_LOG_ERROR("hybrid: %s is out of memory: %zu MiB asked for, %zu of %zu MiB held\n", settings.name.c_str(),
-                   size >> 20, held >> 20, settings.capacity_bytes >> 20);
+    GGML_LOG_ERROR("hybrid: %s is out of memory: %zu MiB asked for, %zu of %zu MiB held\n",
+                   settings.name.c_str(), size >> 20, held >> 20, settings.capacity_bytes >> 20);
     return nullptr;
 }
 

@@ -40,6 +40,13 @@ class Domain {
     Queue queue;
     Packing packing;
 
+    // Weights that are not the domain's, in graphs that it is given all the same.
+    struct Guest {
+        ggml_backend_buffer_type_t type;
+        std::function<Queue::Task(const ggml_cgraph&)> prepare;
+    };
+    std::optional<Guest> guest;
+
   private:
     std::unique_ptr<Pages> map(size_t size);
     void run(ggml_cgraph* graph, std::optional<ggml_cplan>& plan);

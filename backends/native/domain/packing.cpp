@@ -6,6 +6,7 @@
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
 #include "ggml-impl.h"
+#include "plugin/config.h"
 
 namespace hybrid {
 namespace {
@@ -34,8 +35,8 @@ bool is_weight(const ggml_tensor* tensor) {
 }
 
 bool multiplies_by(const ggml_tensor* op, int source) {
-    return source == 0 && (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) && !op->src[0]->view_src &&
-           op->src[1]->type == GGML_TYPE_F32;
+    return source == 0 && (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) &&
+           !op->src[0]->view_src && op->src[1]->type == GGML_TYPE_F32;
 }
 
 bool engine_runs_packed(const ggml_tensor* op, ggml_backend_buffer_t badge) {
@@ -74,7 +75,8 @@ void Packing::observe(const ggml_tensor* op) {
 Packing::Layout Packing::choose_layout(const ggml_tensor* op, std::vector<ggml_tensor>& pending) const {
     ggml_tensor weight = *op->src[0];
     Layout layout{weight.buffer};
-    if (plain_names_.count(weight.name) || !std::strstr(weight.name, ".weight")) return layout;
+    if (!config().pack || plain_names_.count(weight.name) || !std::strstr(weight.name, ".weight"))
+        return layout;
     const auto badge = std::find_if(badges().begin(), badges().end(),
                                     [&](ggml_backend_buffer_t each) { return engine_runs_packed(op, each); });
     if (badge == badges().end()) return layout;
@@ -102,11 +104,13 @@ std::vector<ggml_tensor> Packing::adopt(ggml_cgraph* graph) {
             auto known = layouts_.find(base);
             if (known == layouts_.end()) {
                 if (!is_weight(weight)) continue;
-                const Layout layout = multiplies_by(op, s) ? choose_layout(op, pending) : Layout{weight->buffer};
+                const Layout layout =
+                    multiplies_by(op, s) ? choose_layout(op, pending) : Layout{weight->buffer};
                 known = layouts_.emplace(base, layout).first;
             }
             if (!known->second.badge) continue;
-            if (!multiplies_by(op, s)) GGML_ABORT("hybrid: %s reads the packed %s", ggml_op_desc(op), weight->name);
+            if (!multiplies_by(op, s))
+                GGML_ABORT("hybrid: %s reads the packed %s", ggml_op_desc(op), weight->name);
             weight->buffer = known->second.badge;
             weight->extra = known->second.extra;
         }

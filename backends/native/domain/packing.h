@@ -34,7 +34,8 @@ class Packing {
   private:
     struct Layout {
         ggml_backend_buffer_t home = nullptr;
-        // An empty buffer of the engine's packed type, which is how its kernels know the layout. Null if plain.
+        // An empty buffer of the engine's packed type, which is how its kernels know the layout. Null if
+        // plain.
         ggml_backend_buffer_t badge = nullptr;
         void* extra = nullptr;
     };

@@ -29,7 +29,8 @@ Pages::Pages(size_t size, int node)
       mapped_size_(size + HUGE_PAGE),  // room to start on a huge page's boundary
       mapping_(mmap(nullptr, mapped_size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
     if (mapping_ == MAP_FAILED) return;
-    data_ = reinterpret_cast<char*>((reinterpret_cast<uintptr_t>(mapping_) + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1));
+    data_ =
+        reinterpret_cast<char*>((reinterpret_cast<uintptr_t>(mapping_) + HUGE_PAGE - 1) & ~(HUGE_PAGE - 1));
     madvise(data_, size, MADV_HUGEPAGE);
     placed_ = node < 0 || bind(mapping_, mapped_size_, node);
 }

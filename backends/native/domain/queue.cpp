@@ -19,7 +19,8 @@ void stay_on(const std::vector<int>& cpus) {
     std::vector<cpu_set_t> mask(count / CPU_SETSIZE + 1);
     const size_t bytes = mask.size() * sizeof(cpu_set_t);
     for (const int cpu : cpus) CPU_SET_S(size_t(cpu), bytes, mask.data());
-    if (sched_setaffinity(0, bytes, mask.data()) != 0) GGML_LOG_WARN("hybrid: cannot pin a domain's threads\n");
+    if (sched_setaffinity(0, bytes, mask.data()) != 0)
+        GGML_LOG_WARN("hybrid: cannot pin a domain's threads\n");
 }
 
 }  // namespace

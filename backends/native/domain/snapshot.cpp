@@ -31,7 +31,8 @@ Snapshot::Snapshot(const ggml_cgraph& source, int first, int end) {
         const ggml_tensor* original = source.nodes[i];
         if (!computes(original)) continue;
         ggml_tensor* node = copy_of(original);
-        for (int s = 0; s < GGML_MAX_SRC; s++) node->src[s] = original->src[s] ? copy_of(original->src[s]) : nullptr;
+        for (int s = 0; s < GGML_MAX_SRC; s++)
+            node->src[s] = original->src[s] ? copy_of(original->src[s]) : nullptr;
         graph_->nodes[graph_->n_nodes++] = node;
         // ggml fuses two ops only if it knows that nothing else reads the first.
         const size_t slot = ggml_hash_insert(&graph_->visited_hash_set, node);

@@ -31,7 +31,10 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
     if (stream.prepared.size() > MAX_PREPARED) stream.prepared.clear();
     Stream::Prepared& prepared = stream.prepared[graph];
     if (graph->uid == 0 || graph->uid != prepared.uid) {
-        prepared = {graph->uid, std::make_shared<Queue::Task>(stream.domain.prepare(*graph, 0, graph->n_nodes))};
+        Domain& domain = stream.domain;
+        Queue::Task task =
+            domain.guest ? domain.guest->prepare(*graph) : domain.prepare(*graph, 0, graph->n_nodes);
+        prepared = {graph->uid, std::make_shared<Queue::Task>(std::move(task))};
     }
     stream.submit([task = prepared.task] { (*task)(); });
     return GGML_STATUS_SUCCESS;
@@ -41,14 +44,16 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
 void set_async(ggml_backend_t backend, ggml_tensor* tensor, const void* data, size_t offset, size_t size) {
     if (self(backend).domain.queue.idle()) return ggml_backend_tensor_set(tensor, data, offset, size);
     const auto* bytes = static_cast<const char*>(data);
-    self(backend).submit([target = static_cast<char*>(tensor->data) + offset, kept = std::vector(bytes, bytes + size)] {
-        std::memcpy(target, kept.data(), kept.size());
-    });
+    self(backend).submit(
+        [target = static_cast<char*>(tensor->data) + offset, kept = std::vector(bytes, bytes + size)] {
+            std::memcpy(target, kept.data(), kept.size());
+        });
 }
 
 void get_async(ggml_backend_t backend, const ggml_tensor* tensor, void* data, size_t offset, size_t size) {
     self(backend).domain.packing.require_plain(tensor);
-    self(backend).submit([=, source = static_cast<char*>(tensor->data) + offset] { std::memcpy(data, source, size); });
+    self(backend).submit(
+        [=, source = static_cast<char*>(tensor->data) + offset] { std::memcpy(data, source, size); });
 }
 
 // Goes through a buffer of its own, so that the sender never waits for the receiver to be done with
@@ -76,7 +81,8 @@ void wait_for_event(ggml_backend_t backend, ggml_backend_event_t event) {
 }  // namespace
 
 ggml_backend_t new_domain_stream(ggml_backend_dev_t device) {
-    static ggml_guid guid = {0x68, 0x79, 0x62, 0x72, 0x69, 0x64, 0x2d, 0x64, 0x6f, 0x6d, 0x61, 0x69, 0x6e, 0, 0, 1};
+    static ggml_guid guid = {0x68, 0x79, 0x62, 0x72, 0x69, 0x64, 0x2d, 0x64,
+                             0x6f, 0x6d, 0x61, 0x69, 0x6e, 0,    0,    1};
     ggml_backend_i face{};
     face.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
     face.free = [](ggml_backend_t backend) {

@@ -25,6 +25,17 @@ bool read_entry(std::istream& line, Config& result) {
         domain.cpus = rest_of<int>(line);
         return !domain.cpus.empty();
     }
+    if (kind == "plain") {
+        result.pack = false;
+        return true;
+    }
+    if (kind == "child") {
+        ChildConfig& child = result.children.emplace_back();
+        return bool(line >> child.name >> child.workspace_bytes);
+    }
+    if (kind == "lead") return bool(line >> result.lead);
+    if (int layer = 0; kind == "experts" && line >> layer)
+        return !(result.experts[layer] = rest_of<int>(line)).empty();
     return false;
 }
 

@@ -3,9 +3,14 @@
 //
 //   folder PATH                           where the counters are published
 //   domain NAME NODE CAPACITY CPU...      NODE is -1 for memory from any node
+//   plain                                 domains leave their weights unpacked
+//   child NAME WORKSPACE                  an engine device that holds experts, and its bytes for activations
+//   lead NAME                             the one domain that holds everything else, if there is one
+//   experts LAYER CHILD...                for each of the layer's experts, the number of its child
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -18,9 +23,18 @@ struct DomainConfig {
     std::vector<int> cpus;
 };
 
+struct ChildConfig {
+    std::string name;
+    size_t workspace_bytes = 0;
+};
+
 struct Config {
     std::string folder;
     std::vector<DomainConfig> domains;
+    bool pack = true;
+    std::vector<ChildConfig> children;
+    std::string lead;
+    std::map<int, std::vector<int>> experts;
 };
 
 // Empty if the variable is not set.

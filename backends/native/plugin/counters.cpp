@@ -14,7 +14,8 @@ Count* publish(const std::string& name, size_t size) {
     const std::string path = config().folder + "/" + name + ".counters";
     const size_t bytes = size * sizeof(Count);
     const int file = open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-    if (file < 0 || posix_fallocate(file, 0, off_t(bytes)) != 0) GGML_ABORT("hybrid: cannot write %s", path.c_str());
+    if (file < 0 || posix_fallocate(file, 0, off_t(bytes)) != 0)
+        GGML_ABORT("hybrid: cannot write %s", path.c_str());
     void* counters = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     GGML_ASSERT(counters != MAP_FAILED);
     close(file);

@@ -4,6 +4,7 @@
 
 #include "domain/allreduce.h"
 #include "domain/device.h"
+#include "overlay/device.h"
 #include "plugin/config.h"
 
 namespace hybrid {
@@ -16,7 +17,8 @@ Devices& devices_of(ggml_backend_reg_t reg) { return *static_cast<Devices*>(reg-
 void* function_named(ggml_backend_reg_t, const char* name) {
     if (!std::strcmp(name, "ggml_backend_comm_init")) return reinterpret_cast<void*>(group_new);
     if (!std::strcmp(name, "ggml_backend_comm_free")) return reinterpret_cast<void*>(group_free);
-    if (!std::strcmp(name, "ggml_backend_comm_allreduce_tensor")) return reinterpret_cast<void*>(group_allreduce);
+    if (!std::strcmp(name, "ggml_backend_comm_allreduce_tensor"))
+        return reinterpret_cast<void*>(group_allreduce);
     return nullptr;
 }
 
@@ -26,7 +28,15 @@ ggml_backend_reg_t new_registry() {
     reg->iface.get_device_count = [](ggml_backend_reg_t self) { return devices_of(self).size(); };
     reg->iface.get_device = [](ggml_backend_reg_t self, size_t index) { return devices_of(self).at(index); };
     reg->iface.get_proc_address = function_named;
-    for (const DomainConfig& domain : config().domains) devices_of(reg).push_back(new_domain_device(reg, domain));
+    for (const DomainConfig& domain : config().domains)
+        devices_of(reg).push_back(new_domain_device(reg, domain));
+    if (!config().children.empty()) {
+        Domain* lead = nullptr;
+        for (ggml_backend_dev_t device : devices_of(reg)) {
+            if (config().lead == ggml_backend_dev_name(device)) lead = domain_of(device);
+        }
+        devices_of(reg).push_back(new_overlay_device(reg, lead));
+    }
     return reg;
 }
 

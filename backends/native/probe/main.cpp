@@ -25,7 +25,9 @@ int main(int argc, char** argv) {
         if (question == "facts") return hybrid::probe::facts();
         if (question == "devices") return hybrid::probe::devices();
         if (question == "memory") return hybrid::probe::memory(argc - 1, argv + 1);
-        std::fprintf(stderr, "usage: hybrid-probe facts | devices | memory SERVER-ARGUMENTS...\n");
+        if (question == "rates") return hybrid::probe::rates(argc - 2, argv + 2);
+        std::fprintf(stderr,
+                     "usage: hybrid-probe facts | devices | memory SERVER-ARGUMENTS... | rates ...\n");
     } catch (const std::exception& error) {
         std::fprintf(stderr, "%s\n", error.what());
     }

@@ -13,4 +13,7 @@ int devices();
 // What llama-server would allocate on each device if it were given these arguments.
 int memory(int argc, char** argv);
 
+// How long each of the named pieces of work takes on a device.
+int rates(int argc, char** argv);
+
 }  // namespace hybrid::probe

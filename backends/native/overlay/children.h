@@ -1,0 +1,47 @@
+// The devices that hold experts. They are driven only through ggml's public backend interface, so a card of
+// any vendor, an RPC worker and a CPU domain are all the same here.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "domain/domain.h"
+#include "ggml-cpp.h"
+
+namespace hybrid {
+
+struct Child {
+    ggml_backend_dev_t device;
+    Domain* domain;  // null unless it is a domain in this process, whose results need no copying
+    ggml_backend_ptr backend;
+    // For the activations of whichever layer runs. A graph laid out in an older one is stale.
+    ggml_backend_buffer_ptr workspace;
+    uint64_t workspace_version = 0;
+
+    bool reserve(size_t size);
+};
+
+// Opened on first use, because the engine adds RPC devices after it loads the plugin.
+std::deque<Child>& children();
+
+// Where the experts of one layer are.
+struct Seating {
+    struct Seat {
+        int child, index;
+    };
+    std::vector<Seat> seats;  // by expert
+    std::vector<int> counts;  // by child
+    Count* routed;            // by expert: the tokens that it has been given
+};
+
+// Null unless `name` is an expert tensor of a layer that the overlay was given.
+const Seating* seating_of(const char* name);
+
+struct OverlayCounters {
+    Count blocks, block_ns;
+    Count dispatch_ns;  // the part of block_ns in which the slowest domain was not computing
+};
+
+OverlayCounters& overlay_counters();
+
+}  // namespace hybrid

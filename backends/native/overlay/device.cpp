@@ -1,0 +1,116 @@
+#include "overlay/device.h"
+
+#include <cstring>
+
+#include "ggml-impl.h"
+#include "overlay/claims.h"
+#include "overlay/dispatch.h"
+
+namespace hybrid {
+namespace {
+
+constexpr const char* NAME = "overlay";
+constexpr size_t CACHE_LINE = 64;
+
+const char* type_name(ggml_backend_buffer_type_t) { return NAME; }
+
+// Host memory for the scheduler's copies of a block's inputs and result. The pages of the tensors between
+// them are never touched, since the children compute those.
+ggml_backend_buffer_t allocate_activations(ggml_backend_buffer_type_t type, size_t size) {
+    auto pages = std::make_unique<Pages>(size, -1);
+    if (!pages->data()) return nullptr;
+    ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(pages->data(), size);
+    buffer->buft = type;
+    buffer->context = pages.release();
+    buffer->iface.free_buffer = [](ggml_backend_buffer_t self) { delete static_cast<Pages*>(self->context); };
+    buffer->iface.get_base = [](ggml_backend_buffer_t self) -> void* {
+        return static_cast<Pages*>(self->context)->data();
+    };
+    buffer->iface.clear = [](ggml_backend_buffer_t self, uint8_t value) {
+        std::memset(ggml_backend_buffer_get_base(self), value, self->size);
+    };
+    buffer->iface.cpy_tensor = [](ggml_backend_buffer_t, const ggml_tensor* source, ggml_tensor* target) {
+        ggml_backend_tensor_get(source, target->data, 0, ggml_nbytes(source));
+        return true;
+    };
+    return buffer;
+}
+
+// The tasks that compute `graph`: its blocks, and on a lead, the nodes between them.
+std::vector<Queue::Task> tasks_of(const ggml_cgraph& graph, Domain* lead) {
+    std::vector<Queue::Task> tasks;
+    int start = 0;
+    for (int i = 0; i < graph.n_nodes; i++) {
+        const ggml_tensor* node = graph.nodes[i];
+        if (!computes(node)) continue;
+        if (!starts_block(node)) {
+            if (!lead) GGML_ABORT("hybrid: the overlay was given %s outside an expert block", node->name);
+            continue;
+        }
+        if (lead) tasks.push_back(lead->prepare(graph, start, i));
+        const Block block = read_block(graph, i);
+        tasks.emplace_back([block, lead] { dispatch(block, lead); });
+        start = block.end;
+        i = start - 1;
+    }
+    if (lead) tasks.push_back(lead->prepare(graph, start, graph.n_nodes));
+    return tasks;
+}
+
+ggml_backend_t new_stream(ggml_backend_dev_t device, const char*) {
+    static ggml_guid guid = {0x68, 0x79, 0x62, 0x72, 0x69, 0x64, 0x2d, 0x6f,
+                             0x76, 0x65, 0x72, 0x6c, 0x61, 0x79, 0,    1};
+    ggml_backend_i face{};
+    face.get_name = [](ggml_backend_t) { return NAME; };
+    face.free = [](ggml_backend_t backend) { delete backend; };
+    face.graph_compute = [](ggml_backend_t, ggml_cgraph* graph) {
+        for (const Queue::Task& task : tasks_of(*graph, nullptr)) task();
+        return GGML_STATUS_SUCCESS;
+    };
+    return new ggml_backend{&guid, face, device, nullptr};
+}
+
+}  // namespace
+
+bool is_overlay(ggml_backend_buffer_type_t type) { return type->iface.get_name == type_name; }
+
+ggml_backend_dev_t new_overlay_device(ggml_backend_reg_t reg, Domain* lead) {
+    auto* type = new ggml_backend_buffer_type{};
+    auto* device = type->device = new ggml_backend_device{{}, reg, type};
+    type->iface.get_name = type_name;
+    type->iface.alloc_buffer = allocate_activations;
+    type->iface.alloc_buffer_n = allocate_experts;
+    type->iface.get_alignment = [](ggml_backend_buffer_type_t) { return CACHE_LINE; };
+
+    ggml_backend_device_i& face = device->iface;
+    face.get_name = face.get_description = [](ggml_backend_dev_t) { return NAME; };
+    face.get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; };
+    // The engine schedules an accelerator without being told to, and gives it no layers.
+    face.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
+    face.get_props = [](ggml_backend_dev_t self, ggml_backend_dev_props* props) {
+        *props = {};
+        props->name = props->description = NAME;
+        props->type = ggml_backend_dev_type(self);
+    };
+    face.init_backend = new_stream;
+    face.get_buffer_type = [](ggml_backend_dev_t self) {
+        return static_cast<ggml_backend_buffer_type_t>(self->context);
+    };
+    face.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t other) {
+        return is_overlay(other);
+    };
+    face.supports_op = [](ggml_backend_dev_t, const ggml_tensor* op) {
+        return op->op == GGML_OP_NONE ? is_expert_tensor(op) : is_claimed(op);
+    };
+    overlay_counters();
+    if (lead) {
+        lead->guest = {type, [lead](const ggml_cgraph& graph) -> Queue::Task {
+                           return [tasks = tasks_of(graph, lead)] {
+                               for (const Queue::Task& task : tasks) task();
+                           };
+                       }};
+    }
+    return device;
+}
+
+}  // namespace hybrid

@@ -1,0 +1,116 @@
+#include "overlay/recipe.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "ggml-impl.h"
+
+namespace hybrid {
+namespace {
+
+// Covers decoding for several users and speculative drafts. Beyond it, making a graph is nothing beside
+// computing it, and hardly any size comes twice.
+constexpr int MAX_KEPT_ROWS = 64;
+
+Slices& first_weights(const std::vector<Step>& steps) {
+    return *std::find_if(steps.begin(), steps.end(), [](const Step& step) { return step.weights; })->weights;
+}
+
+// Lays the tensors out one after another in the child's workspace.
+void allocate(ggml_context* ctx, Child& child) {
+    ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(child.device);
+    const size_t alignment = ggml_backend_buft_get_alignment(type);
+    size_t size = alignment;
+    for (ggml_tensor* t = ggml_get_first_tensor(ctx); t; t = ggml_get_next_tensor(ctx, t)) {
+        if (!t->view_src) size += GGML_PAD(ggml_backend_buft_get_alloc_size(type, t), alignment);
+    }
+    if (!child.reserve(size)) GGML_ABORT("hybrid: %s is out of memory", ggml_backend_dev_name(child.device));
+    ggml_tallocr allocator = ggml_tallocr_new(child.workspace.get());
+    for (ggml_tensor* t = ggml_get_first_tensor(ctx); t; t = ggml_get_next_tensor(ctx, t)) {
+        const ggml_status status =
+            t->view_src ? ggml_backend_view_init(t) : ggml_tallocr_alloc(&allocator, t);
+        GGML_ASSERT(status == GGML_STATUS_SUCCESS);
+    }
+}
+
+}  // namespace
+
+bool Step::operator==(const Step& other) const {
+    const auto fields = [](const Step& s) {
+        return std::tie(s.op, s.width, s.per_token, s.output, s.sources, s.weights, s.view_offset, s.params);
+    };
+    return fields(*this) == fields(other);
+}
+
+std::shared_ptr<Recipe> Recipe::of(const std::vector<Step>& steps) {
+    auto& known = first_weights(steps).recipes;
+    const auto found =
+        std::find_if(known.begin(), known.end(), [&](auto& recipe) { return recipe->steps == steps; });
+    return found != known.end() ? *found : known.emplace_back(std::make_shared<Recipe>(steps));
+}
+
+const Seating& Recipe::seating() const { return first_weights(steps).seating; }
+
+ChildGraph& Recipe::graph_for(size_t child, Share share, ChildGraph& spare) {
+    if (share.rows > MAX_KEPT_ROWS) return spare = build(child, share);
+    const bool one_token = share.tokens == 1;
+    ChildGraph& kept = graphs_[{child, share.rows, one_token}];
+    if (!kept.graph || kept.workspace_version != children()[child].workspace_version) {
+        kept = build(child, {share.rows, one_token ? 1 : share.rows});  // with room for any number of tokens
+    }
+    return kept;
+}
+
+// Rows lie in memory one after another either way. For one token they are its experts, [width, rows, 1],
+// which is the shape that decode kernels are written for. Otherwise each is a token of its own with one
+// expert, [width, 1, rows], because tokens differ in how many of their experts a child has.
+ChildGraph Recipe::build(size_t child, Share share) const {
+    const size_t capacity = 3 * steps.size() + 2;
+    ChildGraph made;
+    made.context.reset(
+        ggml_init({capacity * ggml_tensor_overhead() + ggml_graph_overhead_custom(2 * capacity, false),
+                   nullptr, true}));
+    ggml_context* ctx = made.context.get();
+    made.graph = ggml_new_graph_custom(ctx, 2 * capacity, false);
+    const int64_t used = share.tokens == 1 ? share.rows : 1, tokens = share.rows / used;
+    made.experts = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, used, tokens);
+    if (share.tokens > 1) made.tokens = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, share.rows);
+
+    std::vector<ggml_tensor*> values;
+    for (const Step& step : steps) {
+        ggml_tensor* first = step.sources[0] < 0 ? nullptr : values[size_t(step.sources[0])];
+        ggml_tensor *node, *value = nullptr;
+        if (step.per_token) {
+            node = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, step.width, share.tokens);
+            if (made.tokens)
+                value = ggml_reshape_3d(ctx, ggml_get_rows(ctx, node, made.tokens), step.width, 1, tokens);
+        } else if (step.op == GGML_OP_VIEW) {
+            node = ggml_view_3d(ctx, first, step.width, used, tokens, first->nb[1], first->nb[2],
+                                step.view_offset);
+        } else if (step.op == GGML_OP_MUL_MAT_ID) {
+            node = ggml_mul_mat_id(ctx, step.weights->on_child[child], first, made.experts);
+        } else if (step.op == GGML_OP_ADD_ID) {
+            node = ggml_add_id(ctx, first, step.weights->on_child[child], made.experts);
+        } else {
+            node = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, step.width, used, tokens);
+            node->op = step.op;
+            node->src[0] = first;
+            node->src[1] = step.sources[1] < 0 ? nullptr : values[size_t(step.sources[1])];
+        }
+        std::copy(step.params.begin(), step.params.end(), node->op_params);
+        if (step.output) {
+            ggml_set_output(node);  // or a backend might fuse it away
+            ggml_build_forward_expand(made.graph, node);
+        }
+        made.steps.push_back(node);
+        values.push_back(value ? value : node);
+    }
+    allocate(ctx, children()[child]);
+    made.workspace_version = children()[child].workspace_version;
+    // An id lets the child keep whatever it derives from the graph. The engine's own count up from 1.
+    static uint64_t last_uid = uint64_t(1) << 63;
+    made.graph->uid = ++last_uid;
+    return made;
+}
+
+}  // namespace hybrid

@@ -1,0 +1,59 @@
+// The expert ops of one layer, without their number of rows, and the graphs made from them for the children.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "overlay/weights.h"
+
+namespace hybrid {
+
+struct Step {
+    ggml_op op = GGML_OP_NONE;  // NONE for an input
+    int64_t width = 0;
+    bool per_token = false;  // an input with one row for each token, which all of its experts read
+    bool output = false;
+    std::array<int, 2> sources{-1, -1};  // earlier steps
+    Slices* weights = nullptr;
+    size_t view_offset = 0;
+    std::array<int32_t, GGML_MAX_OP_PARAMS / sizeof(int32_t)> params{};
+
+    bool operator==(const Step& other) const;
+};
+
+// What a child is to compute: `rows` pairs of a token and an expert, for `tokens` different tokens.
+struct Share {
+    int rows, tokens;
+};
+
+struct ChildGraph {
+    ggml_context_ptr context;
+    ggml_cgraph* graph = nullptr;
+    ggml_tensor* experts = nullptr;  // for each row, the expert's index on the child
+    ggml_tensor* tokens = nullptr;   // for each row, its token among those sent. Null if there is one token.
+    std::vector<ggml_tensor*> steps;
+    uint64_t workspace_version = 0;
+};
+
+class Recipe {
+  public:
+    // The one recipe with these steps, which keeps its graphs when the engine rebuilds its own.
+    static std::shared_ptr<Recipe> of(const std::vector<Step>& steps);
+
+    explicit Recipe(std::vector<Step> given) : steps(std::move(given)) {}
+
+    // A large graph is made anew each time, in `spare`.
+    ChildGraph& graph_for(size_t child, Share share, ChildGraph& spare);
+    const Seating& seating() const;
+
+    const std::vector<Step> steps;
+
+  private:
+    ChildGraph build(size_t child, Share share) const;
+
+    std::map<std::tuple<size_t, int, bool>, ChildGraph> graphs_;
+};
+
+}  // namespace hybrid

@@ -1,0 +1,144 @@
+"""Rates estimated from a device's peak figures, for hardware that cannot be timed."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import median
+
+from planner.engine_facts import BYTES_PER_VALUE
+from planner.machine import Cpu, Gpu, Vendor
+from planner.rates import Rates
+from planner.records import Record
+
+# Llama 2 7B Q4_0, by which cards are compared. For each token, as the cost model counts them: bytes of
+# weights, operations in a 512-token prompt, and the number and traffic of the small ops.
+LLAMA_BYTES, LLAMA_OPERATIONS, LLAMA_SMALL_OPS, LLAMA_SMALL_OP_BYTES = 3.75e9, 13.0e9, 32 * 20, 6.7e6
+# The rest is assumed, from the orders of magnitude in published results.
+GPU_OP_S, CPU_OP_S = 2e-6, 1.5e-6
+GPU_LATENCY_S, CPU_LATENCY_S, NETWORK_LATENCY_S = 30e-6, 3e-6, 250e-6
+NETWORK_GB_S, SOCKET_LINK_GB_S = 1.25, 20
+EXPERT_COMPUTE_SHARE = 0.35  # of the dense rate: experts get few rows each
+ATTENTION_COMPUTE_SHARE = 0.4  # it is computed in floating point
+CORE_GB_S, SOCKET_GB_S, CORE_TOPS = 15.0, 200.0, {"avx512": 0.5, "avx2": 0.3, "native": 0.1}
+
+
+class Card(Record):
+    kind: Vendor
+    memory_gib: float
+    bandwidth_gb_s: float
+    int8_tops: float
+    link_gb_s: float
+    integrated: bool = False
+    llama_2_7b: tuple[tuple[str, float, float], ...] = ()
+
+    @property
+    def published(self) -> tuple[float, float]:
+        """The best prefill and decode with the backend that hybrid prefers, as the planner picks settings."""
+        rows = [row for row in self.llama_2_7b if row[0] != "vulkan"] or self.llama_2_7b
+        return max(row[1] for row in rows), max(row[2] for row in rows)
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """The shares of a device's peak bandwidth and int8 rate that the engine reaches."""
+
+    reading: float
+    computing: float
+
+
+CPU_EFFICIENCY = Efficiency(0.6, 0.2)
+UNKNOWN_CARD = Card(kind="cuda", memory_gib=0, bandwidth_gb_s=400, int8_tops=100, link_gb_s=15.8)
+UNKNOWN_INTEGRATED = UNKNOWN_CARD.but(bandwidth_gb_s=80, int8_tops=15)
+
+
+@cache
+def known_cards() -> dict[str, Card]:
+    table = tomllib.loads(Path(__file__).with_name("cards.toml").read_text())
+    return {name: Card.model_validate(fields) for name, fields in table.items()}
+
+
+def card_named(name: str) -> Card | None:
+    """Finds "RTX 3090" in "NVIDIA GeForce RTX3090", but not in "RTX 3090 Ti"."""
+    plain = re.sub(r"\((r|tm)\)", " ", name.lower())
+    for known, card in known_cards().items():
+        words = r"[\s_-]*".join(known.lower().removeprefix("radeon pro ").removeprefix("tesla ").split())
+        if re.search(rf"(?<![a-z0-9]){words}(?![a-z0-9]|\s*(ti|super|laptop)\b)", plain):
+            return card
+    return None
+
+
+def fit(cards: Iterable[Card]) -> dict[str, Efficiency]:
+    """For each vendor, the median over its cards of what their published results imply."""
+    implied: dict[str, list[tuple[float, float]]] = {}
+    for card in cards:
+        prefill, decode = card.published
+        reading_s = 1 / decode - LLAMA_SMALL_OPS * GPU_OP_S
+        reading = LLAMA_BYTES / reading_s / (card.bandwidth_gb_s * 1e9)
+        computing_s = 1 / prefill - LLAMA_SMALL_OP_BYTES / (reading * card.bandwidth_gb_s * 1e9)
+        implied.setdefault(card.kind, []).append((reading, LLAMA_OPERATIONS / computing_s / (card.int8_tops * 1e12)))
+    return {kind: Efficiency(*map(median, zip(*pairs, strict=True))) for kind, pairs in implied.items()}
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """What the engine is expected to reach."""
+
+    read_bytes_s: float
+    operations_s: float
+    link_bytes_s: float
+    latency_s: float
+    op_s: float
+
+    def times(self, share: float) -> "Peaks":
+        return Peaks(
+            self.read_bytes_s * share, self.operations_s * share, self.link_bytes_s, self.latency_s, self.op_s
+        )
+
+
+def peaks(device: Cpu | Gpu, efficiencies: Mapping[str, Efficiency] | None = None) -> Peaks:
+    """From figures that were measured on it, or else stated for it, or else known for its name."""
+    if isinstance(device, Cpu):
+        cores = len(device.cpus)
+        bandwidth, tops = min(SOCKET_GB_S, CORE_GB_S * cores), CORE_TOPS[device.isa] * cores
+        link, latency, op, efficiency = float(SOCKET_LINK_GB_S), CPU_LATENCY_S, CPU_OP_S, CPU_EFFICIENCY
+    else:
+        card = card_named(device.name) or (UNKNOWN_INTEGRATED if device.integrated else UNKNOWN_CARD)
+        bandwidth, tops, latency, op = card.bandwidth_gb_s, card.int8_tops, GPU_LATENCY_S, GPU_OP_S
+        link = device.link.gb_s if device.link else card.link_gb_s
+        efficiency = (efficiencies or _fitted())[device.kind]
+    if device.host:
+        link, latency = NETWORK_GB_S, NETWORK_LATENCY_S
+    read = (device.bandwidth_gb_s or bandwidth) * efficiency.reading
+    compute = (device.int8_tops or tops) * efficiency.computing
+    if device.measured:
+        read, compute = device.measured.decode_gb_s, device.measured.prefill_tops
+    return Peaks(read * 1e9, compute * 1e12, (device.link_gb_s or link) * 1e9, latency, op)
+
+
+@cache
+def _fitted() -> dict[str, Efficiency]:
+    return fit(known_cards().values())
+
+
+def estimated_rates(device: Peaks, keys: Sequence[str]) -> Rates:
+    return Rates({key: _seconds(device, *key.split("/")) for key in keys}, measured=False)
+
+
+def _seconds(device: Peaks, kind: str, *parameters: str) -> float:
+    byte_s, product_s = 1 / device.read_bytes_s, 2 / device.operations_s
+    rows = int(parameters[-1]) if parameters else 0
+    if kind == "dense":
+        return max(BYTES_PER_VALUE[parameters[0]] * byte_s, rows * product_s)
+    if kind == "experts":
+        return max(BYTES_PER_VALUE[parameters[0]] * byte_s, rows * product_s / EXPERT_COMPUTE_SHARE)
+    if kind == "attention":
+        _, heads, kv_heads, flash = map(int, parameters[:4])
+        reading_s = 4 * kv_heads / heads * byte_s
+        return max(reading_s, 2 * rows * product_s / ATTENTION_COMPUTE_SHARE) * (1 if flash else 1.5)
+    if kind == "delta":
+        return max(16 * byte_s, 30 * rows * product_s)
+    fixed = {"op": device.op_s, "value": 4 * byte_s, "copy": 1 / device.link_bytes_s}
+    return fixed.get(kind, device.latency_s)

@@ -1,0 +1,59 @@
+"""Every placement computes what the unmodified engine does."""
+
+from dataclasses import replace
+
+import pytest
+
+from backends import agreement, plugin
+from tests.support import native
+from tests.support.placing import assert_agrees, placed
+
+
+@pytest.mark.parametrize("domains", [2, 3])
+@pytest.mark.parametrize("strategy", ["tp", "pp"])
+@pytest.mark.parametrize("name", ["smollm", "granite", "tiny", "tiny-moe"])
+def test_domains(runtime, model_named, reference, name, strategy, domains):
+    file = model_named(name)
+    with placed(runtime, file, strategy=strategy, cpu_domains=domains) as site:
+        assert_agrees(site, reference(file))
+        counters = [plugin.domain_counters(site.folder, device.id) for device in site.plan.devices]
+    assert len(counters) == domains
+    assert all(each.graphs and bool(each.reductions) == (strategy == "tp") for each in counters)
+
+
+@pytest.mark.parametrize(
+    "wishes",
+    [
+        {"strategy": "tp", "cpu_domains": 4, "split": (4, 1, 2, 1)},
+        {"strategy": "pp", "cpu_domains": 4, "split": (1, 20, 2, 7)},
+        {"strategy": "single", "pin": True},
+        {"strategy": "pp", "cpu_domains": 2, "isolate": ("cpu:1",)},
+        {"strategy": "tp", "cpu_domains": 3, "isolate": ("cpu:1",)},
+    ],
+    ids=["uneven tp", "uneven pp", "one domain", "pp with RPC", "tp with RPC"],
+)
+def test_other_layouts(runtime, smollm, reference, wishes):
+    with placed(runtime, smollm, **wishes) as site:
+        assert_agrees(site, reference(smollm))
+        assert all(plugin.domain_counters(site.folder, device.id).graphs for device in site.plan.devices)
+
+
+def test_a_run_repeats_exactly(runtime, smollm, tmp_path):
+    with placed(runtime, smollm, strategy="tp", cpu_domains=3) as site:
+        first, second = (agreement.record_logits(site, tmp_path / name).read_bytes() for name in "ab")
+    assert first == second
+
+
+@pytest.mark.parametrize("name", ["smollm", "granite", "tiny-moe"])
+def test_the_check_fails_when_a_rank_is_dropped(runtime, model_named, reference, tmp_path, name):
+    file, engine = model_named(name), runtime.selection.engine
+    faulty = native.module(engine, "drop_rank.cpp", tmp_path / "faulty.so")
+    with placed(runtime, file, strategy="tp", cpu_domains=3) as site:
+        env = {**site.env, "GGML_BACKEND_PATH": str(faulty), "REAL_PLUGIN": str(engine.plugin)}
+        found = agreement.measure(replace(site, env=env), reference(file), token_by_token=False)
+    limit = reference(file).limit
+    assert (
+        not reference(file).accepts(found)
+        and found.mean_kl > 5 * limit.mean_kl
+        and found.same_top < limit.same_top
+    )

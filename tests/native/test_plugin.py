@@ -1,0 +1,61 @@
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from backends.engine.build import NATIVE
+from tests.support import native
+
+# The engine is not instrumented, and ThreadSanitizer cannot see OpenMP's barriers inside it.
+OPTIONS = {
+    "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+    "UBSAN_OPTIONS": "halt_on_error=1",
+}
+CONFIG = """\
+folder {folder}
+domain cpu:0 0 99000000 {first}
+domain cpu:1 -1 99000000 {last}
+domain cpu:2 0 99000000 {both}
+lead cpu:0
+child cpu:0 500000
+child cpu:1 500000
+child cpu:2 500000
+experts 0 0 0 0 1 1 1 1 2
+experts 1 1 0 1 0 1 0 1 0
+"""
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_under_a_sanitizer(runtime, tmp_path, sanitizer):
+    engine, flags = runtime.selection.engine, ("-g1", f"-fsanitize={sanitizer}")
+    sources = [file for part in ("plugin", "domain", "overlay") for file in (NATIVE / part).glob("*.cpp")]
+    sources += [native.SOURCES / name for name in ("main.cpp", "domains.cpp", "overlay.cpp")]
+    objects = [tmp_path / f"{n}.o" for n in range(len(sources))]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        commands = [
+            native.compiler(*flags, "-c", file, "-o", made)
+            for file, made in zip(sources, objects, strict=True)
+        ]
+        list(pool.map(subprocess.check_call, commands))
+    program = tmp_path / "tests"
+    subprocess.run([*native.compiler(*flags, *objects, "-o", program), *native.libraries(engine)], check=True)
+    cpus = runtime.machine.cpus[0].cpus[:2]
+    config = CONFIG.format(folder=tmp_path, first=cpus[0], last=cpus[-1], both=" ".join(map(str, cpus)))
+    (tmp_path / "config").write_text(config)
+    env = {
+        **OPTIONS,
+        "HYBRID_PLUGIN_CONFIG": tmp_path / "config",
+        "LD_LIBRARY_PATH": engine.bin,
+        "GGML_NO_BACKTRACE": "1",
+    }
+    # Older sanitizers cannot live with the address randomisation of newer kernels.
+    done = subprocess.run(
+        ["setarch", "-R", program], env=os.environ | env, capture_output=True, text=True, timeout=600
+    )
+    assert (done.returncode, done.stdout) == (0, "passed\n"), done.stderr[-4000:]
+
+
+def test_it_compiles_without_warnings(runtime):
+    logs = runtime.selection.engine.native.glob("build.log")
+    assert ["warning" in log.read_text() for log in logs] == [False]

@@ -1,0 +1,94 @@
+"""Predicted against measured speed and memory, for each strategy on two domains and for `--auto`.
+
+python -m tools.benchmarks.predictions MODEL... [--rounds N] [--workload PROMPT,OUTPUT,1]
+"""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+from backends import worker
+from backends.holdings import Holdings
+from backends.site import Site, open_site
+from backends.timing import time_request
+from hybrid.planning import plan_here
+from planner.detect import detect
+from planner.model import read_model
+from planner.placement import Strategy
+from planner.request import Request
+from planner.units import MIB
+from planner.workload import Workload, parse_workload
+from tools.benchmarks.files import model_file
+from tools.benchmarks.rounds import Figures, interleave
+
+SPLITS: tuple[Strategy, ...] = ("tp", "pp", "overlay")
+
+
+class Bare(Site):
+    """llama-server with nothing but the model and the context."""
+
+    @property
+    def server_arguments(self) -> list[str]:
+        return ["--model", str(self.plan.model.files[0]), "--ctx-size", str(self.plan.context)]
+
+
+def measure(running: worker.Worker, load: Workload, variants: Iterator[int]) -> Figures:
+    timing = time_request(running, load.prompt_tokens, load.output_tokens, next(variants))
+    seconds = load.prompt_tokens / timing.prefill_tps + load.output_tokens / timing.decode_tps
+    return {"prefill": timing.prefill_tps, "decode": timing.decode_tps, "seconds": seconds}
+
+
+def compare(name: str, load: Workload, rounds: int) -> list[float]:
+    """Prints the model's rows, and returns its prediction errors."""
+    model, base = read_model(model_file(name)), Request(workload=load, context=2048, slots=1)
+    requests = {"single": replace(base, strategy="single")}
+    for strategy in SPLITS if model.experts else SPLITS[:2]:
+        requests[strategy] = replace(base, strategy=strategy, cpu_domains=2)
+    plans = {label: plan_here(model, request) for label, request in requests.items()}
+    chosen = min(plans, key=lambda label: plans[label][0].predicted.workload_s)
+    with ExitStack() as stack:
+        sites = {label: stack.enter_context(open_site(*plan)) for label, plan in plans.items()}
+        sites["bare"] = Bare(**vars(sites["single"]))
+        options = worker.Options(name)
+        workers = {}
+        for label, site in sites.items():
+            workers[label] = stack.enter_context(worker.start(site, options))
+            workers[label].wait_until_ready()
+            time_request(workers[label], 16, 2)
+        samples = interleave(
+            {label: partial(measure, w, load, itertools.count()) for label, w in workers.items()}, rounds
+        )
+        held = {label: Holdings(workers[label], detect()).plan().devices for label in plans}
+    errors, seconds = [], samples["seconds"]
+    for label in sites:
+        ratio = median(a / b for a, b in zip(seconds[label], seconds[chosen], strict=True))
+        prefill, decode = (median(samples[figure][label]) for figure in ("prefill", "decode"))
+        predicted = memory = ""
+        if label in plans:
+            ours = plans[label][0].predicted
+            errors += [abs(ours.prefill_tps / prefill - 1), abs(ours.decode_tps / decode - 1)]
+            predicted = f"{ours.prefill_tps:.0f} / {ours.decode_tps:.1f}"
+            excess = max(((device.held_bytes or 0) - device.bytes for device in held[label]), key=abs)
+            memory = f"{excess / MIB:+.0f}"
+        cells = name, label + " (chosen)" * (label == chosen), predicted, f"{prefill:.0f} / {decode:.1f}"
+        print(f"| {' | '.join(cells)} | {ratio:.2f} | {memory} |", flush=True)
+    return errors
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workload", type=parse_workload, default="128,24,1")
+    args = parser.parse_args()
+    print("| Model | Plan | Predicted | Measured | Time | Memory, MiB |\n|---|---|---|---|---|---|")
+    errors = [error for name in args.models for error in compare(name, args.workload, args.rounds)]
+    print(f"Prediction error: median {median(errors):.0%}, worst {max(errors):.0%}")
+
+
+if __name__ == "__main__":
+    main()
