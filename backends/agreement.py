@@ -77,7 +77,9 @@ def compare(reference: Path, other: Path) -> Agreement:
     """The engine can print these figures itself, but it sometimes exits before its log is written."""
     expected, found = _log_probabilities(reference), _log_probabilities(other)
     divergence = np.where(expected > LOG_FLOOR, np.exp(expected) * (expected - found), 0).sum(axis=1)
-    return Agreement(float(divergence.mean()), float((expected.argmax(axis=1) == found.argmax(axis=1)).mean()))
+    return Agreement(
+        float(divergence.mean()), float((expected.argmax(axis=1) == found.argmax(axis=1)).mean())
+    )
 
 
 def _log_probabilities(file: Path) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import assert_never
 
 from planner.layer import EXPERT_TENSOR
-from planner.placement import Lead, Overlay, Pipeline, Single, TensorParallel, lead_of
+from planner.placement import SHARE_STEPS, Lead, Overlay, Pipeline, Single, TensorParallel, lead_of
 from planner.plan import Plan
 from planner.units import MIB
 
@@ -44,12 +44,12 @@ def placement_arguments(
 
 
 def _lead(lead: Lead, guests: Sequence[str], names: Mapping[str, str]) -> list[str]:
-    shares: dict[str, float]
+    shares: dict[str, int]
     match lead:
         case Single():
             mode, shares = "layer", {lead.device: 1}
         case TensorParallel():
-            mode, shares = "tensor", {rank.device: rank.share for rank in lead.ranks}
+            mode, shares = "tensor", {rank.device: round(rank.share * SHARE_STEPS) for rank in lead.ranks}
         case Pipeline():
             mode, shares = "layer", {stage.device: stage.layers for stage in lead.stages}
             shares[lead.stages[-1].device] += 1  # the engine counts the head as a layer
@@ -61,7 +61,7 @@ def _lead(lead: Lead, guests: Sequence[str], names: Mapping[str, str]) -> list[s
     layers = "all" if len(offloaded) == len(shares) else str(sum(offloaded.values()))
     offloaded |= {names[device]: 0 for device in guests if device in names and device not in shares}
     arguments = ["--device", ",".join(offloaded), "--split-mode", mode, "--gpu-layers", layers]
-    return [*arguments, "--tensor-split", ",".join(f"{share:.6g}" for share in offloaded.values())]
+    return [*arguments, "--tensor-split", ",".join(map(str, offloaded.values()))]
 
 
 def _experts(overlay: Overlay, buffers: Mapping[str, str]) -> list[str]:

@@ -167,12 +167,15 @@ def _tensor_parts(job: Job, group: TensorParallel, with_experts: bool, work: Pas
         )
         parts["the slowest rank's attention"] += count * max(mixing)
         parts["the slowest rank's feed-forward"] += count * max(rest)
+    domains = all(device.is_cpu and not device.isolated and not device.host for device in devices)
+    if job.model.tied_head:  # domains divide it equally, and other ranks each compute all of it
+        wanted = [1 / len(devices) if domains else 1] * len(devices)
     heads = (
         matrices_s(job, d, job.model.head, work.outputs) * share
         for d, share in zip(devices, wanted, strict=True)
     )
     size = 4 * job.model.hidden * work.tokens
-    if all(device.is_cpu and not device.isolated and not device.host for device in devices):
+    if domains:
         reduce_s = max(
             job.rates(d).seconds["allreduce"] + 2 * size * job.rates(d).seconds["copy"] for d in devices
         )

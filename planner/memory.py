@@ -175,7 +175,9 @@ def _tensor_footprint(group: TensorParallel, job: Job, layers: Sequence[tuple[in
     last = layers[job.main_layers :]
     usage = {}
     for r, rank in enumerate(group.ranks):
-        weights = rank.share * (job.model.head_bytes + sum(size for size, _ in last))
+        weights = job.model.head_bytes * (job.model.tied_head or rank.share) + rank.share * sum(
+            size for size, _ in last
+        )
         cache = rank.share * sum(size for _, size in last)
         for number, attention, feed_forward, count in tensor_cuts(job, group):
             mixing = job.model.layers[number].attention_bytes

@@ -33,6 +33,8 @@ class Model:
     """Embedding tables, which stay with the host CPU."""
     head_bytes: int
     head: Weights
+    tied_head: bool
+    """The head is the embedding table. The engine gives all of it to every tensor-parallel rank."""
     hidden: int
     feed_forward: int
     head_size: int
@@ -164,6 +166,7 @@ def _facts(headers: list[Header], tensors: list[Tensor]) -> Model:
         ),
         head_bytes=sum(rest.values()) - sum(tables.values()) + tied,
         head=weights_of([t for t in tensors if t.name == ("token_embd.weight" if tied else "output.weight")]),
+        tied_head=bool(tied),
         heads=largest(keys, "attention.head_count"),
         kv_heads=largest(keys, "attention.head_count_kv") or largest(keys, "attention.head_count"),
         expert_width=max((t.shape[0] for t in tensors if t.name.endswith("ffn_down_exps.weight")), default=0),

@@ -8,6 +8,9 @@ from planner.records import Record
 
 Strategy = Literal["single", "tp", "pp", "overlay"]
 
+SHARE_STEPS = 5040
+"""Shares are whole 5040ths, which halves to tenths all are. The engine rounds down, and 0.333 would lose a head."""
+
 
 class Single(Record):
     strategy: Literal["single"] = "single"

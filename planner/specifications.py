@@ -16,6 +16,7 @@ from planner.records import Record
 # Llama 2 7B Q4_0, by which cards are compared. For each token, as the cost model counts them: bytes of
 # weights, operations in a 512-token prompt, and the number and traffic of the small ops.
 LLAMA_BYTES, LLAMA_OPERATIONS, LLAMA_SMALL_OPS, LLAMA_SMALL_OP_BYTES = 3.75e9, 13.0e9, 32 * 20, 6.7e6
+MAX_UNPACKING = 60
 # The rest is assumed, from the orders of magnitude in published results.
 GPU_OP_S, CPU_OP_S = 2e-6, 1.5e-6
 GPU_LATENCY_S, CPU_LATENCY_S, NETWORK_LATENCY_S = 30e-6, 3e-6, 250e-6
@@ -47,6 +48,8 @@ class Efficiency:
 
     reading: float
     computing: float
+    unpacking: float = 0
+    """Peak operations that each byte of weights costs in decode. It holds back cards with little arithmetic."""
 
 
 CPU_EFFICIENCY = Efficiency(0.6, 0.2)
@@ -71,15 +74,36 @@ def card_named(name: str) -> Card | None:
 
 
 def fit(cards: Iterable[Card]) -> dict[str, Efficiency]:
-    """For each vendor, the median over its cards of what their published results imply."""
-    implied: dict[str, list[tuple[float, float]]] = {}
-    for card in cards:
-        prefill, decode = card.published
-        reading_s = 1 / decode - LLAMA_SMALL_OPS * GPU_OP_S
-        reading = LLAMA_BYTES / reading_s / (card.bandwidth_gb_s * 1e9)
-        computing_s = 1 / prefill - LLAMA_SMALL_OP_BYTES / (reading * card.bandwidth_gb_s * 1e9)
-        implied.setdefault(card.kind, []).append((reading, LLAMA_OPERATIONS / computing_s / (card.int8_tops * 1e12)))
-    return {kind: Efficiency(*map(median, zip(*pairs, strict=True))) for kind, pairs in implied.items()}
+    """For each vendor, the median of what its cards' published results imply.
+
+    The cost of unpacking is the one that brings each vendor's cards closest together.
+    """
+    cards = list(cards)
+
+    def by_vendor(unpacking: float) -> dict[str, list[Efficiency]]:
+        return {
+            kind: [_implied(c, unpacking) for c in cards if c.kind == kind]
+            for kind in {c.kind for c in cards}
+        }
+
+    def scatter(unpacking: float) -> float:
+        readings = ([1 / each.reading for each in implied] for implied in by_vendor(unpacking).values())
+        return sum(abs(value - median(values)) for values in readings for value in values)
+
+    unpacking = min(range(MAX_UNPACKING), key=scatter)
+    return {
+        kind: Efficiency(median(e.reading for e in implied), median(e.computing for e in implied), unpacking)
+        for kind, implied in by_vendor(unpacking).items()
+    }
+
+
+def _implied(card: Card, unpacking: float) -> Efficiency:
+    prefill, decode = card.published
+    byte_s, peak = (1 / decode - LLAMA_SMALL_OPS * GPU_OP_S) / LLAMA_BYTES, card.int8_tops * 1e12
+    reading = 1 / (byte_s - unpacking / peak) / (card.bandwidth_gb_s * 1e9)
+    return Efficiency(
+        reading, LLAMA_OPERATIONS / (1 / prefill - LLAMA_SMALL_OP_BYTES * byte_s) / peak, unpacking
+    )
 
 
 @dataclass(frozen=True)
@@ -111,8 +135,9 @@ def peaks(device: Cpu | Gpu, efficiencies: Mapping[str, Efficiency] | None = Non
         efficiency = (efficiencies or _fitted())[device.kind]
     if device.host:
         link, latency = NETWORK_GB_S, NETWORK_LATENCY_S
-    read = (device.bandwidth_gb_s or bandwidth) * efficiency.reading
-    compute = (device.int8_tops or tops) * efficiency.computing
+    bandwidth, tops = device.bandwidth_gb_s or bandwidth, device.int8_tops or tops
+    read = 1 / (1 / (bandwidth * efficiency.reading) + efficiency.unpacking / (1000 * tops))
+    compute = tops * efficiency.computing
     if device.measured:
         read, compute = device.measured.decode_gb_s, device.measured.prefill_tops
     return Peaks(read * 1e9, compute * 1e12, (device.link_gb_s or link) * 1e9, latency, op)

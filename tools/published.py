@@ -116,8 +116,18 @@ def scoreboard_errors(folder: Path) -> dict[str, float]:
     """Median errors against each card's best result with its own backend, and against every result."""
     rows = list(scoreboard(folder))
     prefill, decode = ([abs(ours[n] / card.published[n] - 1) for card, ours in rows] for n in (0, 1))
-    every = [abs(a / b - 1) for card, ours in rows for row in card.llama_2_7b for a, b in zip(ours, row[1:], strict=True)]
-    return {"prefill": median(prefill), "decode": median(decode), "both": median(prefill + decode), "every result": median(every)}
+    every = [
+        abs(a / b - 1)
+        for card, ours in rows
+        for row in card.llama_2_7b
+        for a, b in zip(ours, row[1:], strict=True)
+    ]
+    return {
+        "prefill": median(prefill),
+        "decode": median(decode),
+        "both": median(prefill + decode),
+        "every result": median(every),
+    }
 
 
 def main() -> None:

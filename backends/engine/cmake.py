@@ -18,8 +18,6 @@ from planner.errors import HybridError
 CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 NINJA = Path(ninja.BIN_DIR) / "ninja"
 CONFIGURE_LIMIT_S = 600
-# The time that a step takes against an ordinary one, so that the time left means something.
-STEP_WEIGHTS = {"Linking": 0.05, "Creating": 0.0, "/tools/server/": 2.0}
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Project:
 
 
 def build(project: Project, folder: Path, jobs: int) -> None:
-    env = {**os.environ, **project.env, "NINJA_STATUS": "[step] "}
+    env = {**os.environ, **project.env, "NINJA_STATUS": "[%f of %t] "}
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
@@ -49,28 +47,20 @@ def build(project: Project, folder: Path, jobs: int) -> None:
     _compile(project, folder, jobs, env)
 
 
-def _weight(line: str) -> float:
-    if not line.startswith("[step] "):
-        return 0
-    return next((weight for part, weight in STEP_WEIGHTS.items() if part in line), 1)
-
-
 def _compile(project: Project, folder: Path, jobs: int, env: Mapping[str, str]) -> None:
-    command: list[str | Path] = [NINJA, "-C", folder, *project.targets]
-    steps = child.run([*command, "-n"], f"Listing the steps of {project.title}", CONFIGURE_LIMIT_S, env=env)
-    total, done = sum(map(_weight, steps.splitlines())), 0.0
+    command = [str(NINJA), "-C", str(folder), f"-j{jobs}", *project.targets]
     log = folder / "build.log"
     with (
         log.open("w") as kept,
         progress(f"Compiling {project.title}") as update,
         # On SIGTERM ninja stops its compilers and removes their partial output.
-        child.running([*command, f"-j{jobs}"], signal.SIGTERM, env=env, stderr=subprocess.STDOUT) as process,
+        child.running(command, signal.SIGTERM, env=env, stderr=subprocess.STDOUT) as process,
     ):
         update(0)
         for line in process.stdout or ():
             kept.write(line)
-            done += _weight(line)
-            update(min(1, done / (total or 1)))
+            if step := re.match(r"\[(\d+) of (\d+)\] (Building|Generat)", line):
+                update(int(step[1]) / int(step[2]))
         process.wait()
     if process.returncode:
         output = log.read_text()

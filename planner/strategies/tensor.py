@@ -6,7 +6,7 @@ from planner import memory
 from planner.devices import Device
 from planner.engine_facts import WITHOUT_TENSOR_PARALLEL
 from planner.job import Job, Unfit
-from planner.placement import Rank, TensorParallel
+from planner.placement import SHARE_STEPS, Rank, TensorParallel
 from planner.strategies import shares
 
 
@@ -29,10 +29,9 @@ def propose(job: Job, devices: Sequence[Device], with_experts: bool = True) -> I
         # The engine's rounding can make equal shares faster than fitted ones, and can overfill a tight rank.
         speeds = shares.speeds(job, devices, experts=with_experts)
         options = [shares.fill(total, weights, rooms) for weights in (speeds, [1] * len(devices), rooms)]
-    for parts in dict.fromkeys(tuple(round(part / sum(option), 6) for part in option) for option in options):
-        yield TensorParallel(
-            ranks=tuple(Rank(device=d.id, share=p) for d, p in zip(devices, parts, strict=True))
-        )
+    for steps in dict.fromkeys(tuple(shares.whole(option, SHARE_STEPS)) for option in options):
+        ranks = (Rank(device=d.id, share=n / SHARE_STEPS) for d, n in zip(devices, steps, strict=True))
+        yield TensorParallel(ranks=tuple(ranks))
 
 
 def _require_supported(job: Job, devices: Sequence[Device]) -> None:

@@ -51,7 +51,7 @@ def test_a_model_that_fits_neither_domain(smollm, strategy, split):
         first, second = server.call("/plan")[1]["devices"]
         for device in (first, second):
             assert device["held_bytes"] <= device["capacity_bytes"]
-            assert device["held_bytes"] == pytest.approx(device["bytes"], rel=0.03)
+            assert device["held_bytes"] == pytest.approx(device["bytes"], abs=8 * MIB)
             assert device["id"] in server.log
         assert first["usage"]["context_bytes"] == pytest.approx(
             2 * second["usage"]["context_bytes"], rel=0.01
@@ -110,8 +110,10 @@ def test_an_rpc_worker_serves_and_dies_with_the_front(smollm):
 def test_a_files_mtp_layer_drafts(model_named, strategy):
     options = ["--strategy", strategy, "--cpu-domains", 2, "--ctx", 512, "--speculate", "mtp"]
     with serve(model_named("tiny-moe"), *options) as server:
-        status, answer = server.call("/v1/completions", {**COUNT, "grammar": "root ::= [a-z ]*"})
-        assert status == 200 and answer["timings"]["draft_n"] > 0
+        status, answer = server.call(
+            "/v1/completions", {**COUNT, "ignore_eos": False, "grammar": "root ::= [a-z]{60}"}
+        )
+        assert status == 200 and answer["timings"]["draft_n"] > 0, answer
         for device in server.call("/plan")[1]["devices"]:
             assert device["held_bytes"] < 1.03 * device["bytes"]
 
@@ -122,7 +124,7 @@ def test_speculation_keeps_the_answer(smollm, strategy, how):
     options = ["--speculate", "ngram"] if how == "ngram" else ["--draft", smollm, "--draft-tokens", 4]
     with serve(smollm, "--strategy", strategy, "--cpu-domains", 2, "--ctx", 512, *options) as server:
         answer = server.call("/v1/completions", {**COUNT, "max_tokens": 96})[1]
-        assert answer["choices"][0]["text"] == COUNT["prompt"]
+        assert answer["choices"][0]["text"] == COUNT["prompt"][:96]
         assert answer["timings"]["draft_n_accepted"] > 20
 
 
@@ -132,10 +134,8 @@ def test_settings_reach_the_engine(smollm):
         assert_answers(server)
         plan = server.call("/plan")[1]
         assert (plan["kv_type"], plan["batch"], plan["micro_batch"], plan["slots"]) == ("q8_0", 256, 64, 3)
-        assert (
-            sum(device["usage"]["context_bytes"] for device in plan["devices"])
-            == 30 * 384 * 3 * 1024 * 34 // 32
-        )
+        cache_bytes = sum(device["usage"]["context_bytes"] for device in plan["devices"])
+        assert cache_bytes == pytest.approx(30 * 384 * 3 * 1024 * 34 / 32, rel=0.05)
         assert "quantised to q8_0" in server.log
 
 

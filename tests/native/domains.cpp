@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "check.h"
-#include "domain/allreduce.h"
 #include "domain/device.h"
+#include "domain/group.h"
 
 namespace {
 
@@ -72,6 +72,31 @@ void sums_are_exact_and_in_rank_order() {
     const ggml_backend_ptr domain = open_device("cpu:0"), other = open_device("CPU");
     ggml_backend_t mixed[] = {domain.get(), other.get()};
     CHECK(hybrid::group_new(mixed, 2) == nullptr);
+}
+
+void ranks_divide_a_tied_head() {
+    std::vector<ggml_backend_ptr> owned;
+    std::vector<ggml_backend_t> backends;
+    std::vector<ggml_context_ptr> contexts;
+    std::vector<ggml_backend_buffer_ptr> buffers;
+    std::vector<ggml_tensor*> results;
+    for (const char* name : {"cpu:0", "cpu:1", "cpu:2", "CPU"})
+        backends.push_back(owned.emplace_back(open_device(name)).get());
+    void* group = hybrid::group_new(backends.data(), 3);
+    for (ggml_backend_t backend : backends) {
+        ggml_context* ctx = contexts.emplace_back(new_context()).get();
+        ggml_tensor* table =
+            ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_Q4_0, 256, 203), "token_embd.weight");
+        ggml_tensor* input = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, 5);
+        results.push_back(increment(ctx, ggml_mul_mat(ctx, table, input)));
+        buffers.emplace_back(ggml_backend_alloc_ctx_tensors(ctx, backend));
+        ggml_backend_buffer_set_usage(buffers.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        fill(table, 1), fill(input, 2);
+        ggml_backend_graph_compute_async(backend, graph_of(ctx, results.back()));
+    }
+    hybrid::group_free(group);
+    for (size_t r = 0; r < 3; r++) CHECK(values_of(results[r]) == values_of(results[0]));
+    CHECK(relative_error(values_of(results[0]), values_of(results[3])) < 0.01);
 }
 
 // The second stage is held up until the first has finished every batch, which it can only if they overlap.
@@ -148,6 +173,7 @@ void threads_are_pinned_and_memory_is_capped() {
 
 void test_domains() {
     sums_are_exact_and_in_rank_order();
+    ranks_divide_a_tied_head();
     stages_overlap_and_keep_their_order();
     weights_are_packed_unless_they_are_read_another_way();
     threads_are_pinned_and_memory_is_capped();

@@ -64,7 +64,8 @@ def test_published_set_ups_get_a_plan_that_fits(row, folder):
 
 
 def test_llama_2_on_each_card_left_out_of_the_fit(folder):
-    assert published.scoreboard_errors(folder)["both"] <= 0.25
+    errors = published.scoreboard_errors(folder)
+    assert errors["both"] <= 0.25 and errors["every result"] <= 0.25
 
 
 def test_a_slow_card_is_left_out_however_large(model):

@@ -28,7 +28,7 @@ HALVES = replace(TWO, strategy="overlay", lead=("cpu:0",))
 # The prompt's length, and the contenders with the baseline first.
 COMPARISONS = {
     "tp": (128, {"plain": PLAIN, "one domain": replace(PLAIN, pin=True), "tp": replace(TWO, strategy="tp")}),
-    "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=256)}),
+    "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=128)}),
     "overlay": (128, {form: replace(HALVES, experts=form) for form in ("layers", "spread")}),
 }
 OUTPUT_TOKENS = 16
@@ -51,6 +51,7 @@ def counters(site: Site) -> Counter[str]:
         plugin.domain_counters(site.folder, device.id) for device in site.plan.devices if device.domain
     ]
     counted = Counter(asdict(domains[0]) if domains else {})
+    counted["busy_ns"] = sum(domain.busy_ns for domain in domains)
     counted["expert_ns"] = sum(domain.expert_ns for domain in domains)
     if site.seating:
         counted.update(asdict(plugin.overlay_counters(site.folder)))
@@ -66,6 +67,10 @@ def measure(started: worker.Worker, prompt: int, variants: Iterator[int]) -> Fig
     figures["decode, tokens/s"] = time_request(started, 1, OUTPUT_TOKENS, variant).decode_tps
     prefill, decode = middle - start, counters(site) - middle
     if decode["reductions"]:
+        busy_s = prefill["busy_ns"] / 1e9 / len(site.plan.devices)
+        figures["waiting in prefill, % of the time"] = 100 * (
+            1 - busy_s * figures["prefill, tokens/s"] / prompt
+        )
         figures["all-reduce in decode, us"] = decode["reduction_ns"] / decode["reductions"] / 1e3
     if site.plan.strategy == "overlay":
         figures["expert ops in prefill, ms"] = prefill["expert_ns"] / 1e6

@@ -60,8 +60,7 @@ void Domain::release(Pages* pages) {
     delete pages;
 }
 
-Queue::Task Domain::prepare(const ggml_cgraph& graph, int first, int end) {
-    const auto snapshot = std::make_shared<Snapshot>(graph, first, end);
+Queue::Task Domain::prepare(const std::shared_ptr<Snapshot>& snapshot) {
     if (auto matrices = packing.adopt(snapshot->graph()); !matrices.empty()) {
         queue.submit([this, matrices]() mutable {
             std::atomic<size_t> next{0};

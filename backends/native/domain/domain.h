@@ -21,6 +21,8 @@ struct DomainCounters {
     Count reductions, reduction_ns;
 };
 
+using Preparer = std::function<Queue::Task(const ggml_cgraph&)>;
+
 class Domain {
   public:
     explicit Domain(const DomainConfig& settings);
@@ -29,8 +31,11 @@ class Domain {
     Pages* allocate(size_t size);
     void release(Pages* pages);
 
-    // A task that computes the nodes of `graph` from `first` up to `end`, and can run any number of times.
-    Queue::Task prepare(const ggml_cgraph& graph, int first, int end);
+    // A task that computes a snapshot, and can run any number of times.
+    Queue::Task prepare(const std::shared_ptr<Snapshot>& snapshot);
+    Queue::Task prepare(const ggml_cgraph& graph, int first, int end) {
+        return prepare(std::make_shared<Snapshot>(graph, first, end));
+    }
 
     // Within a task: calls `body(index, count)` on each of the domain's threads, and waits for them.
     void on_every_thread(const std::function<void(int, int)>& body);
@@ -43,7 +48,7 @@ class Domain {
     // Weights that are not the domain's, in graphs that it is given all the same.
     struct Guest {
         ggml_backend_buffer_type_t type;
-        std::function<Queue::Task(const ggml_cgraph&)> prepare;
+        Preparer prepare;
     };
     std::optional<Guest> guest;
 

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <vector>
 
-#include "domain/allreduce.h"
 #include "domain/device.h"
+#include "domain/group.h"
 #include "overlay/device.h"
 #include "plugin/config.h"
 

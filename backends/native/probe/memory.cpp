@@ -29,21 +29,46 @@ std::string owner(ggml_backend_buffer_type_t type) {
     return host ? "host" : ggml_backend_dev_name(device);
 }
 
-// Adds each rank's slice of a tensor-parallel tensor, as the engine would cut it.
-void add_slices(llama_model& model, const ggml_tensor* tensor, const std::vector<Usage*>& ranks,
-                size_t Usage::* field) {
-    if (!tensor || !tensor->buffer || !ggml_backend_buft_is_meta(tensor->buffer->buft)) return;
+// Each rank's share of a tensor, as the engine would cut it.
+std::vector<double> shares_of(llama_model& model, const ggml_tensor* tensor, size_t ranks) {
+    std::vector<double> shares(ranks, 1);
     const auto split = llama_meta_device_get_split_state(tensor, &model.get_split_state_ud);
-    for (size_t rank = 0; rank < ranks.size(); rank++) {
-        double share = 1;
-        if (split.axis >= 0 && split.axis < GGML_MAX_DIMS) {
-            int64_t length = 0;
-            for (size_t s = 0; s < split.n_segments; s++)
-                length += split.ne[s * ranks.size() + rank] * split.nr[s];
-            share = double(length) / double(tensor->ne[split.axis]);
-        }
-        ranks[rank]->*field += size_t(share * double(ggml_nbytes(tensor)));
+    for (size_t rank = 0; rank < ranks && split.axis >= 0 && split.axis < GGML_MAX_DIMS; rank++) {
+        int64_t length = 0;
+        for (size_t s = 0; s < split.n_segments; s++) length += split.ne[s * ranks + rank] * split.nr[s];
+        shares[rank] = double(length) / double(tensor->ne[split.axis]);
     }
+    return shares;
+}
+
+void add_weights(llama_model& model, const std::vector<Usage*>& ranks) {
+    for (const auto& [name, tensor] : model.tensors_by_name) {
+        if (!tensor->buffer || !ggml_backend_buft_is_meta(tensor->buffer->buft)) continue;
+        const std::vector<double> shares = shares_of(model, tensor, ranks.size());
+        for (size_t r = 0; r < ranks.size(); r++)
+            ranks[r]->model += size_t(shares[r] * double(ggml_nbytes(tensor)));
+    }
+}
+
+// The engine gives only the total. A layer's cache is cut like the matrix that reads its heads.
+void add_cache(llama_model& model, const llama_context_params& cparams, size_t total,
+               const std::vector<Usage*>& ranks) {
+    const llama_hparams& hp = model.hparams;
+    const bool mtp = cparams.ctx_type == LLAMA_CONTEXT_TYPE_MTP;
+    std::vector<double> parts(ranks.size());
+    double whole = 0;
+    for (uint32_t il = mtp ? hp.n_layer() : 0; il < (mtp ? hp.n_layer_all : hp.n_layer()); il++) {
+        const ggml_tensor* reader = hp.is_recr(il) ? model.layers[il].ssm_out : model.layers[il].wo;
+        const double tokens = hp.is_swa(il) ? hp.n_swa + cparams.n_ubatch : cparams.n_ctx / cparams.n_seq_max;
+        const double size = hp.is_recr(il) ? 4.0 * (hp.n_embd_r() + hp.n_embd_s()) * (1 + cparams.n_rs_seq)
+                                           : tokens * 2 * (hp.n_embd_k_gqa(il) + hp.n_embd_v_gqa(il));
+        const auto shares =
+            reader ? shares_of(model, reader, ranks.size()) : std::vector<double>(ranks.size(), 1);
+        for (size_t r = 0; r < ranks.size(); r++) parts[r] += size * shares[r];
+        whole += size;
+    }
+    for (size_t r = 0; r < ranks.size() && whole > 0; r++)
+        ranks[r]->context += size_t(double(total) * parts[r] / whole);
 }
 
 void add_context(Ledger& ledger, const common_params& params, llama_model& model,
@@ -67,14 +92,8 @@ void add_context(Ledger& ledger, const common_params& params, llama_model& model
                                std::max<size_t>(1, model.hparams.n_expert_used_max());
         const size_t steps = size_t(std::ceil(std::log2(ranks.size())));
         for (Usage* rank : ranks) rank->compute += usage.compute + steps * partial;
-        for (const auto& [name, tensor] : model.tensors_by_name) {
-            if (with_weights) add_slices(model, tensor, ranks, &Usage::model);
-        }
-        if (llama_memory_t cache = llama_get_memory(context.get())) {
-            for (const ggml_tensor* tensor : llama_memory_get_tensors(cache)) {
-                add_slices(model, tensor, ranks, &Usage::context);
-            }
-        }
+        if (with_weights) add_weights(model, ranks);
+        add_cache(model, cparams, usage.context, ranks);
     }
 }
 

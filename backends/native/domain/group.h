@@ -1,5 +1,5 @@
-// The sum that joins the ranks of a tensor-parallel model, through shared memory. These are the three
-// functions that the engine's meta backend asks its first rank for.
+// The domains that are the ranks of one tensor-parallel model, joined through shared memory. These are the
+// three functions that the engine's meta backend asks its first rank for.
 #pragma once
 
 #include "ggml-backend.h"
