@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from backends import child
 from backends.engine.build import Engine
@@ -39,14 +40,16 @@ def devices(engine: Engine, env: Mapping[str, str]) -> list[EngineDevice]:
 def rates(
     engine: Engine, env: Mapping[str, str], arguments: Sequence[str], limit_s: float
 ) -> dict[str, float]:
-    """Whatever has been timed when the probe ends, fails or runs out of time."""
+    """Whatever has been timed when the probe ends, fails or runs out of time, with the device's drift taken out."""
     command = [str(engine.bin / "hybrid-probe"), "rates", *arguments]
     with child.running(command, env=env, cwd=engine.bin, stderr=subprocess.DEVNULL) as process:
         try:
             output = process.communicate(timeout=max(0, limit_s))[0]
         except subprocess.TimeoutExpired as cut_short:
             output = (cut_short.output or b"").decode()
-    return {row[1]: float(row[2]) for line in output.splitlines() if len(row := line.split("\t")) == 3}
+    rows = [row for line in output.splitlines() if len(row := line.split("\t")) == 4]
+    usual_s = fmean(float(row[3]) for row in rows) if rows else 0
+    return {key: float(seconds) * usual_s / float(yardstick_s) for _, key, seconds, yardstick_s in rows}
 
 
 def memory(engine: Engine, env: Mapping[str, str], server_arguments: Sequence[str]) -> dict[str, Usage]:

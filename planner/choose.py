@@ -12,10 +12,10 @@ from planner.machine import Machine
 from planner.model import Model
 from planner.placement import Placement, Single
 from planner.plan import Plan, Usage
-from planner.rates import Rates, keys_for
+from planner.rate_book import RateBook
+from planner.rates import Rates
 from planner.request import Request
 from planner.search import Choice, Outcome, search
-from planner.specifications import estimated_rates
 
 DryRun = Callable[[Plan], Mapping[str, Usage]]
 Measure = Callable[[Sequence[Device]], Mapping[tuple[object, ...], Rates]]
@@ -40,6 +40,7 @@ class Planner:
         devices = usable_devices(machine, request)
         others = alternatives(machine, request)
         everything = [*devices, *(device for other in others for device in other)]
+        everything += [device.node for device in everything if device.node]
         self.dry_run = dry_run
         self.other_devices = [{device.id: device for device in other} for other in others]
         self.job = Job(
@@ -47,7 +48,7 @@ class Planner:
             request=request,
             settings=settings.first_settings(model, request),
             devices={device.id: device for device in devices},
-            rates=_rates(model, everything, measure(everything) if measure else {}),
+            rates=RateBook(model, everything, measure(everything) if measure else {}),
             host_bytes=host_capacity(machine),
             projector_bytes=request.projector.stat().st_size if request.projector else 0,
         )
@@ -103,17 +104,6 @@ class Planner:
     def _usage(self, job: Job, placement: Placement) -> Mapping[str, Usage]:
         estimate = memory.footprint(placement, job)
         return self.dry_run(assemble(job, placement, estimate)) if self.dry_run else estimate
-
-
-def _rates(
-    model: Model, devices: Sequence[Device], measured: Mapping[tuple[object, ...], Rates]
-) -> Callable[[Device], Rates]:
-    by_sort = {
-        sort: measured.get(sort) or estimated_rates(device.peaks, keys_for(model, device.is_cpu))
-        for sort, device in {device.sort: device for device in devices}.items()
-    }
-    by_identity = {id(device): by_sort[device.sort] for device in devices}  # hashing a device is slow
-    return lambda device: by_identity[id(device)]
 
 
 def _fits(usage: Mapping[str, Usage], job: Job) -> bool:

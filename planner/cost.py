@@ -16,6 +16,7 @@ from planner.work import Pass, experts_touched, layer_times, matrices_s
 ACCEPTANCE = {"mtp": 0.7, "draft": 0.6}
 STREAMED_FROM_TOKENS = 32  # the engine sends host weights to a card for batches of this size
 SAMPLING_S_PER_ENTRY, STEP_S = 5e-9, 150e-6  # the server's own work, on one core
+UNEVENNESS = 1.08  # ranks are never quite as fast as each other, and cannot take over each other's work
 RPC_LATENCY_S = 120e-6
 WAKE_S = 40e-6  # the host's thread sleeps while a domain works
 
@@ -154,6 +155,7 @@ def _streams_to(job: Job, placement: Placement, name: str, work: Pass) -> Device
 def _tensor_parts(job: Job, group: TensorParallel, with_experts: bool, work: Pass) -> Parts:
     """Each half of a layer takes as long as its slowest rank, and ends in an all-reduce."""
     devices, wanted = [job.devices[name] for name in group.devices], [rank.share for rank in group.ranks]
+    devices = job.rates.at_once(devices)
     times = [layer_times(job, device, work) for device in devices]
     parts: Parts = {"the slowest rank's attention": 0, "the slowest rank's feed-forward": 0}
     for number, attention, feed_forward, count in memory.tensor_cuts(job, group):
@@ -165,8 +167,8 @@ def _tensor_parts(job: Job, group: TensorParallel, with_experts: bool, work: Pas
             (t.feed_forward + with_experts * t.experts) * share
             for t, share in zip(own, feed_forward, strict=True)
         )
-        parts["the slowest rank's attention"] += count * max(mixing)
-        parts["the slowest rank's feed-forward"] += count * max(rest)
+        parts["the slowest rank's attention"] += count * max(mixing) * UNEVENNESS
+        parts["the slowest rank's feed-forward"] += count * max(rest) * UNEVENNESS
     domains = all(device.is_cpu and not device.isolated and not device.host for device in devices)
     if job.model.tied_head:  # domains divide it equally, and other ranks each compute all of it
         wanted = [1 / len(devices) if domains else 1] * len(devices)
@@ -191,6 +193,7 @@ def _spread_parts(job: Job, overlay: Overlay, work: Pass) -> Parts:
     touched = experts_touched(job, work.tokens)
     layers = sum(bool(layer.experts) * count for layer, count in job.kinds)
     busy = [(job.devices[name], share) for name, share in zip(overlay.children, shares, strict=True) if share]
+    busy = list(zip(job.rates.at_once([device for device, _ in busy]), filter(None, shares), strict=True))
     luck = 0.68 * math.sqrt(2 * math.log(len(busy)))  # the expected largest of so many deviations
     row_bytes, finishes = 4 * model.hidden * work.tokens, {}
     for device, share in busy:
@@ -233,7 +236,12 @@ def _overlap(job: Job, placement: Placement, work: Pass, tokens: int) -> float:
     parts = pass_parts(job, placement, work)
     stages = [parts[f"weights on {name}"] + parts[f"context on {name}"] for name in placement.devices]
     batches = max(1, min(tokens, job.settings.batch) / work.tokens)
-    slowest = max(max(stages), sum(stages) / memory.PIPELINE_COPIES)
+    devices = [job.devices[name] for name in placement.devices]
+    pairs = zip(stages, devices, job.rates.at_once(devices), strict=True)
+    crowded = [
+        s * _sums(job, beside, work)[0][-1] / _sums(job, alone, work)[0][-1] for s, alone, beside in pairs
+    ]
+    slowest = max(max(crowded), sum(stages) / memory.PIPELINE_COPIES)
     return (sum(parts.values()) + (batches - 1) * slowest) / batches / sum(parts.values())
 
 

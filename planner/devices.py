@@ -32,6 +32,10 @@ class Device:
     whole_cpu: bool = False
     """It is the machine's only CPU domain, so the engine's own CPU backend can stand for it."""
     isolated: bool = False
+    node: "Device | None" = None
+    """Its NUMA node as one domain, if it has only a part of that node's cores and memory bus."""
+    siblings: int = 1
+    """How many domains that node is divided into."""
 
     @property
     def kind(self) -> str:
@@ -143,6 +147,7 @@ def _domains(machine: Machine, count: int | None) -> list[Device]:
         for node, group in zip(nodes, _divide(count, len(nodes)), strict=True):
             for cores in _divide(len(node.cpus), len(group)):
                 parts.append(([node], tuple(node.cpus[n] for n in cores), 1 / len(group)))
+    undivided = {each.numa_node: each for each in _domains(machine, None)} if count > len(nodes) else {}
     return [
         Device(
             id=members[0].id if count == len(nodes) else f"cpu:{number}",
@@ -153,6 +158,8 @@ def _domains(machine: Machine, count: int | None) -> list[Device]:
             numa_node=members[0].numa_node if len(members) == 1 else None,
             in_host_memory=True,
             whole_cpu=count == 1,
+            node=undivided.get(members[0].numa_node) if share < 1 else None,
+            siblings=round(1 / share),
         )
         for number, (members, cpus, share) in enumerate(parts)
     ]

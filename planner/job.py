@@ -10,7 +10,7 @@ from planner.devices import Device
 from planner.layer import Layer
 from planner.model import Model
 from planner.plan import Settings
-from planner.rates import Rates
+from planner.rate_book import RateBook
 from planner.request import Request
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Job:
     request: Request
     settings: Settings
     devices: Mapping[str, Device]
-    rates: Callable[[Device], Rates]
+    rates: RateBook
     host_bytes: int
     projector_bytes: int = 0
     correction: Correction = Correction()

@@ -22,7 +22,7 @@ DENSE_ROWS: Points = (1, 4, 16, 256)
 EXPERT_ROWS: Points = (1, 4, 16, 64)
 ATTENTION_ROWS: Points = (1, 128)
 DELTA_ROWS: Points = (1, 64)
-GENERAL_KEYS = ("op", "value", "latency", "copy", "allreduce")
+LINK_KEYS = ("latency", "copy", "allreduce")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,4 +66,9 @@ def keys_for(model: Model, can_pack: bool) -> list[str]:
         stems |= {attention_stem(model, flash): ATTENTION_ROWS for flash in (True, False)}
     if any(layer.state_bytes for layer in model.layers):
         stems["delta"] = DELTA_ROWS
-    return [*GENERAL_KEYS, *(f"{stem}/{rows}" for stem, points in stems.items() for rows in points)]
+    return [
+        "op",
+        "value",
+        *LINK_KEYS,
+        *(f"{stem}/{rows}" for stem, points in stems.items() for rows in points),
+    ]

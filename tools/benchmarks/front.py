@@ -86,14 +86,14 @@ def main() -> None:
         "hybrid": [sys.executable, "-m", "hybrid", "serve", str(file), *options],
         **({"other": [args.also, *bare]} if args.also else {}),
     }
-    show(interleave({name: partial(ready, command) for name, command in commands.items()}, 5), "bare")
+    show(interleave({name: partial(ready, command) for name, command in commands.items()}, 5))
     with ExitStack() as stack:
         servers = {name: stack.enter_context(started(command)) for name, command in commands.items()}
         runs = {
             name: partial(lambda at: asyncio.run(measure(at)), url) for name, (url, _, _) in servers.items()
         }
         interleave(runs, 1)
-        show(interleave(runs, args.rounds), "bare")
+        show(interleave(runs, args.rounds))
         resident = psutil.Process(servers["hybrid"][2]).memory_info().rss
         print(f"the front's resident memory: {resident / 1e6:.0f} MB")
 

@@ -16,6 +16,7 @@ from backends.site import Site, open_site
 from backends.timing import time_request
 from hybrid.planning import plan_here
 from planner.model import read_model
+from planner.placement import Overlay
 from planner.request import Request
 from tools.benchmarks.files import model_file
 from tools.benchmarks.rounds import Figures, interleave, show
@@ -29,7 +30,16 @@ HALVES = replace(TWO, strategy="overlay", lead=("cpu:0",))
 COMPARISONS = {
     "tp": (128, {"plain": PLAIN, "one domain": replace(PLAIN, pin=True), "tp": replace(TWO, strategy="tp")}),
     "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=128)}),
-    "overlay": (128, {form: replace(HALVES, experts=form) for form in ("layers", "spread")}),
+    # A lead's own expert ops cannot be timed apart from its other work. Whole layers take turns, so their
+    # expert ops take as long as they do when the other domain has them all.
+    "overlay": (
+        128,
+        {
+            "layers": replace(HALVES, experts="layers"),
+            "layers, none on the lead": replace(HALVES, experts="layers", split=(0, 1)),
+            "spread": replace(HALVES, experts="spread"),
+        },
+    ),
 }
 OUTPUT_TOKENS = 16
 
@@ -72,7 +82,8 @@ def measure(started: worker.Worker, prompt: int, variants: Iterator[int]) -> Fig
             1 - busy_s * figures["prefill, tokens/s"] / prompt
         )
         figures["all-reduce in decode, us"] = decode["reduction_ns"] / decode["reductions"] / 1e3
-    if site.plan.strategy == "overlay":
+    placement = site.plan.placement
+    if isinstance(placement, Overlay) and (site.seating or not placement.shares()[0]):
         figures["expert ops in prefill, ms"] = prefill["expert_ns"] / 1e6
         figures["expert ops in decode, ms a token"] = decode["expert_ns"] / 1e6 / OUTPUT_TOKENS
     if decode["blocks"]:
@@ -95,7 +106,7 @@ def main() -> None:
             interleave({label: partial(measure, w, 32, itertools.count()) for label, w in workers.items()}, 1)
             runs = {label: partial(measure, w, prompt, itertools.count()) for label, w in workers.items()}
             print(f"{name}, {prompt}-token prompts")
-            show(interleave(runs, args.rounds), next(iter(requests)))
+            show(interleave(runs, args.rounds))
 
 
 if __name__ == "__main__":

@@ -22,12 +22,11 @@ def spread(values: Sequence[float]) -> str:
     return f"{median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
-def show(samples: Samples, baseline: str) -> None:
-    """Medians with their range, and the median of each round's ratio to the baseline."""
+def show(samples: Samples) -> None:
+    """Medians with their range, and the median of each round's ratio to the first that has the figure."""
     for figure, by_name in samples.items():
         print(figure)
+        baseline = next(iter(by_name.values()))
         for name, values in by_name.items():
-            ratio = ""
-            if name != baseline and baseline in by_name:
-                ratio = f"  x{median(a / b for a, b in zip(values, by_name[baseline], strict=True)):.3f}"
-            print(f"  {name:<26}{spread(values)}{ratio}", flush=True)
+            ratios = [] if values is baseline else [a / b for a, b in zip(values, baseline, strict=True)]
+            print(f"  {name:<26}{spread(values)}{f'  x{median(ratios):.3f}' if ratios else ''}", flush=True)

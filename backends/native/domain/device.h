@@ -14,7 +14,7 @@ Domain* domain_of(ggml_backend_dev_t device);
 // In buffer.cpp and stream.cpp.
 ggml_backend_buffer_type domain_buffer_type(ggml_backend_dev_t device);
 ggml_backend_t new_domain_stream(ggml_backend_dev_t device);
-// Changes how one of a domain's backends turns a graph into a task.
+// Changes how one of a domain's backends turns a graph into a task. Null restores the usual way.
 void prepare_with(ggml_backend_t backend, Preparer preparer);
 
 // An event is a place in its domain's queue.

@@ -21,6 +21,7 @@ constexpr size_t HEAD_ROWS = 32;
 
 struct Group {
     struct alignas(64) Rank {
+        ggml_backend_t backend;
         Domain* domain;
         // Written only by the rank's own thread.
         uint64_t barriers = 0;
@@ -124,7 +125,7 @@ void* group_new(ggml_backend_t* ranks, size_t count) {
         return nullptr;
     auto* group = new Group;
     for (size_t i = 0; i < count; i++) {
-        group->ranks.push_back({domain_of(ranks[i]->device)});
+        group->ranks.push_back({ranks[i], domain_of(ranks[i]->device)});
         prepare_with(ranks[i],
                      [group, i](const ggml_cgraph& graph) { return prepare_rank(*group, i, graph); });
     }
@@ -132,7 +133,10 @@ void* group_new(ggml_backend_t* ranks, size_t count) {
 }
 
 void group_free(void* group) {
-    for (const Group::Rank& rank : static_cast<Group*>(group)->ranks) rank.domain->queue.drain();
+    for (const Group::Rank& rank : static_cast<Group*>(group)->ranks) {
+        rank.domain->queue.drain();
+        prepare_with(rank.backend, nullptr);
+    }
     delete static_cast<Group*>(group);
 }
 

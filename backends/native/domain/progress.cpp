@@ -9,8 +9,8 @@
 namespace hybrid {
 namespace {
 
-// Longer than the host takes between two tokens, or a rank runs ahead of its peers within one.
-constexpr uint64_t POLL_NS = 3'000'000;
+// Longer than the host takes between two tokens, or an overlay's lead between two layers' experts.
+constexpr uint64_t POLL_NS = 20'000'000;
 // About a microsecond of looks between yields. Yielding lets the host's thread, or a domain that shares
 // the core, run.
 constexpr int LOOKS_PER_YIELD = 32;

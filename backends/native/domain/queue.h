@@ -20,12 +20,12 @@ class Queue {
     // Called from one of this queue's own tasks, it runs `task` there and then.
     Ticket submit(Task task);
     Ticket last() const { return submitted_.value(); }
+    bool on_its_thread() const;
     bool idle() const { return on_its_thread() || finished_.value() == last(); }
     void wait_for(Ticket ticket);
     void drain() { wait_for(last()); }
 
   private:
-    bool on_its_thread() const;
     [[noreturn]] void serve();
 
     const std::vector<int> cpus_;

@@ -19,7 +19,7 @@ struct Stream {
     };
 
     Domain& domain;
-    Preparer prepare;
+    Preparer prepare{};
     std::unordered_map<const ggml_cgraph*, Prepared> prepared{};
 
     void submit(Queue::Task task) { domain.queue.submit(std::move(task)); }
@@ -32,9 +32,16 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
     if (stream.prepared.size() > MAX_PREPARED) stream.prepared.clear();
     Stream::Prepared& prepared = stream.prepared[graph];
     if (graph->uid == 0 || graph->uid != prepared.uid) {
-        prepared = {graph->uid, std::make_shared<Queue::Task>(stream.prepare(*graph))};
+        Domain& domain = stream.domain;
+        const Preparer& special = domain.guest && !stream.prepare ? domain.guest->prepare : stream.prepare;
+        Queue::Task task = special ? special(*graph) : domain.prepare(*graph, 0, graph->n_nodes);
+        prepared = {graph->uid, std::make_shared<Queue::Task>(std::move(task))};
     }
-    stream.submit([task = prepared.task] { (*task)(); });
+    if (stream.domain.queue.on_its_thread()) {
+        (*prepared.task)();  // an overlay's dispatch, where an allocation shows
+    } else {
+        stream.submit([task = prepared.task] { (*task)(); });
+    }
     return GGML_STATUS_SUCCESS;
 }
 
@@ -97,14 +104,12 @@ ggml_backend_t new_domain_stream(ggml_backend_dev_t device) {
         ticket_of(event) = self(backend).domain.queue.last();
     };
     face.event_wait = wait_for_event;
-    Domain& domain = *domain_of(device);
-    const Preparer whole = [&domain](const ggml_cgraph& graph) {
-        return domain.prepare(graph, 0, graph.n_nodes);
-    };
-    return new ggml_backend{&guid, face, device,
-                            new Stream{domain, domain.guest ? domain.guest->prepare : whole}};
+    return new ggml_backend{&guid, face, device, new Stream{*domain_of(device)}};
 }
 
-void prepare_with(ggml_backend_t backend, Preparer preparer) { self(backend).prepare = std::move(preparer); }
+void prepare_with(ggml_backend_t backend, Preparer preparer) {
+    self(backend).prepare = std::move(preparer);
+    self(backend).prepared.clear();
+}
 
 }  // namespace hybrid

@@ -10,7 +10,7 @@ namespace {
 constexpr size_t THREADED_VALUES = 256 * 1024;
 
 // One child's part of a block. The vectors keep their memory from layer to layer.
-struct Errand {
+struct alignas(64) Errand {
     std::vector<int32_t> experts, token_indices;  // by row
     std::vector<std::pair<int, int>> places;      // by row: its slot and token
     std::vector<int> tokens;
@@ -26,10 +26,18 @@ class Dispatcher {
         const std::lock_guard lock(mutex_);
         const uint64_t start_ns = now_ns();
         route(block);
-        // A domain computes its own share on this very thread, so that has to come after the others' starts.
+        // Each domain fetches its own rows, at the same time as the others. The domain that this thread
+        // belongs to does so, and computes, before `submit` returns, so it comes last.
+        block_ = &block;
         for (const bool own : {false, true}) {
             for (size_t child = 0; child < errands_.size(); child++) {
-                if (has_work(child) && own == (here && children()[child].domain == here)) start(block, child);
+                Domain* domain = children()[child].domain;
+                if (!has_work(child) || own != (here && domain == here)) continue;
+                if (domain) {
+                    domain->queue.submit([this, child] { start(*block_, child); });
+                } else {
+                    start(block, child);
+                }
             }
         }
         const uint64_t slowest_ns = wait();
@@ -45,7 +53,7 @@ class Dispatcher {
     bool has_work(size_t child) const { return !errands_[child].experts.empty(); }
 
     void route(const Block& block) {
-        const Seating& seating = block.recipe->seating();
+        const Seating& seating = block.recipe->seating;
         for (Errand& errand : errands_) {
             errand.experts.clear();
             errand.token_indices.clear();
@@ -97,12 +105,14 @@ class Dispatcher {
         for (const auto& [step, source] : block.inputs) {
             const size_t width = size_t(steps[step].width),
                          count = steps[step].per_token ? errand.tokens.size() : rows;
-            float* packed = stage(step, count);
+            // A domain's tensor can be written directly.
+            float* packed = child.domain ? static_cast<float*>(made.steps[step]->data) : stage(step, count);
             for (size_t row = 0; row < count; row++) {
                 const auto [slot, token] =
                     steps[step].per_token ? std::pair(0, errand.tokens[row]) : errand.places[row];
                 std::copy_n(source.at<float>(slot, token), width, packed + row * width);
             }
+            if (child.domain) continue;
             ggml_backend_tensor_set_async(backend, made.steps[step], packed, 0,
                                           count * width * sizeof(float));
         }
@@ -177,6 +187,7 @@ class Dispatcher {
     };
 
     std::mutex mutex_;
+    const Block* block_ = nullptr;
     std::vector<Errand> errands_{children().size()};
     std::vector<Pick> picks_;  // by token, then slot
 };

@@ -49,16 +49,20 @@ std::shared_ptr<Recipe> Recipe::of(const std::vector<Step>& steps) {
     return found != known.end() ? *found : known.emplace_back(std::make_shared<Recipe>(steps));
 }
 
-const Seating& Recipe::seating() const { return first_weights(steps).seating; }
+Recipe::Recipe(std::vector<Step> given)
+    : steps(std::move(given)),
+      seating(first_weights(steps).seating),
+      graphs_(children().size() * 2 * MAX_KEPT_ROWS) {}
 
 ChildGraph& Recipe::graph_for(size_t child, Share share, ChildGraph& spare) {
     if (share.rows > MAX_KEPT_ROWS) return spare = build(child, share);
     const bool one_token = share.tokens == 1;
-    ChildGraph& kept = graphs_[{child, share.rows, one_token}];
-    if (!kept.graph || kept.workspace_version != children()[child].workspace_version) {
-        kept = build(child, {share.rows, one_token ? 1 : share.rows});  // with room for any number of tokens
+    auto& kept = graphs_[(2 * child + one_token) * MAX_KEPT_ROWS + size_t(share.rows - 1)];
+    if (!kept || kept->workspace_version != children()[child].workspace_version) {
+        // With room for any number of tokens.
+        kept = std::make_unique<ChildGraph>(build(child, {share.rows, one_token ? 1 : share.rows}));
     }
-    return kept;
+    return *kept;
 }
 
 // Rows lie in memory one after another either way. For one token they are its experts, [width, rows, 1],
@@ -108,7 +112,7 @@ ChildGraph Recipe::build(size_t child, Share share) const {
     allocate(ctx, children()[child]);
     made.workspace_version = children()[child].workspace_version;
     // An id lets the child keep whatever it derives from the graph. The engine's own count up from 1.
-    static uint64_t last_uid = uint64_t(1) << 63;
+    static std::atomic<uint64_t> last_uid{uint64_t(1) << 63};
     made.graph->uid = ++last_uid;
     return made;
 }

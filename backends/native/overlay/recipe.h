@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <memory>
 #include <vector>
 
@@ -42,18 +41,18 @@ class Recipe {
     // The one recipe with these steps, which keeps its graphs when the engine rebuilds its own.
     static std::shared_ptr<Recipe> of(const std::vector<Step>& steps);
 
-    explicit Recipe(std::vector<Step> given) : steps(std::move(given)) {}
+    explicit Recipe(std::vector<Step> given);
 
-    // A large graph is made anew each time, in `spare`.
+    // A large graph is made anew each time, in `spare`. Different children may ask at the same time.
     ChildGraph& graph_for(size_t child, Share share, ChildGraph& spare);
-    const Seating& seating() const;
 
     const std::vector<Step> steps;
+    const Seating& seating;
 
   private:
     ChildGraph build(size_t child, Share share) const;
 
-    std::map<std::tuple<size_t, int, bool>, ChildGraph> graphs_;
+    std::vector<std::unique_ptr<ChildGraph>> graphs_;  // by child, whether it has one token, and rows
 };
 
 }  // namespace hybrid

@@ -1,6 +1,8 @@
 // hybrid-probe rates SECONDS POOL_BYTES DEVICE PEER KEY...
 //
 // Times each piece of work on DEVICE for about SECONDS. planner/rates.py defines the keys and their units.
+// A core's speed drifts with its clock and its neighbours, by more than the differences that the planner
+// must tell apart. So a fixed yardstick is timed after every sample, and its time is printed too.
 // Weights are cycled through POOL_BYTES of memory, so that they come from there and not from a cache.
 #include <strings.h>
 #include <algorithm>
@@ -42,7 +44,16 @@ struct Arena {
 class Timer {
   public:
     Timer(double seconds, size_t pool_bytes, const char* device, const char* peer)
-        : seconds_(seconds), pool_bytes_(pool_bytes), backend_(open(device)), peer_(open(peer)) {}
+        : seconds_(seconds), pool_bytes_(pool_bytes), backend_(open(device)), peer_(open(peer)) {
+        ggml_tensor* matrix = ggml_new_tensor_2d(yardstick_, GGML_TYPE_Q8_0, 1024, 512);
+        ggml_tensor* vectors = ggml_new_tensor_2d(yardstick_, GGML_TYPE_F32, 1024, 32);
+        yardstick_graph_ = ggml_new_graph(yardstick_);
+        ggml_build_forward_expand(yardstick_graph_, ggml_mul_mat(yardstick_, matrix, vectors));
+        yardstick_.allocate(backend_.get());
+    }
+
+    // While the last key was timed.
+    double yardstick_s() const { return yardstick_s_; }
 
     double time(const Fields& key) {
         const std::string& kind = key.at(0);
@@ -65,17 +76,27 @@ class Timer {
     }
 
     // The median of several calls, after one that may pack weights or compile kernels.
-    double median_s(const std::function<void()>& call) const {
+    double median_s(const std::function<void()>& call) {
         using Clock = std::chrono::steady_clock;
-        std::vector<double> samples;
-        call();
-        for (double spent = 0; spent < seconds_ || samples.size() < 2; spent += samples.back()) {
+        const auto time_of = [](const std::function<void()>& work) {
             const auto start = Clock::now();
-            call();
-            samples.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+            work();
+            return std::chrono::duration<double>(Clock::now() - start).count();
+        };
+        const auto median = [](std::vector<double>& values) {
+            std::sort(values.begin(), values.end());
+            return values[(values.size() - 1) / 2];
+        };
+        std::vector<double> samples, yardsticks;
+        call();
+        for (double spent = 0; spent < seconds_ || samples.size() < 2;
+             spent += samples.back() + yardsticks.back()) {
+            samples.push_back(time_of(call));
+            yardsticks.push_back(
+                time_of([&] { ggml_backend_graph_compute(backend_.get(), yardstick_graph_); }));
         }
-        std::sort(samples.begin(), samples.end());
-        return samples[(samples.size() - 1) / 2];
+        yardstick_s_ = median(yardsticks);
+        return median(samples);
     }
 
     // A device that lacks an op leaves it to the host, at a cost that rules the plan out.
@@ -237,6 +258,9 @@ class Timer {
     const double seconds_;
     const size_t pool_bytes_;
     const ggml_backend_ptr backend_, peer_;
+    Arena yardstick_;
+    ggml_cgraph* yardstick_graph_;
+    double yardstick_s_ = 1;
     uint64_t graphs_ = 0;
     Fields pool_stem_;
     Arena pool_;
@@ -253,7 +277,8 @@ int hybrid::probe::rates(int argc, char** argv) {
         Fields key;
         std::istringstream text(argv[i]);
         for (std::string field; std::getline(text, field, '/');) key.push_back(field);
-        std::printf("rate\t%s\t%.5g\n", argv[i], timer.time(key));
+        const double seconds = timer.time(key);
+        std::printf("rate\t%s\t%.5g\t%.5g\n", argv[i], seconds, timer.yardstick_s());
         std::fflush(stdout);
     }
     return 0;
