@@ -40,7 +40,7 @@ def devices(engine: Engine, env: Mapping[str, str]) -> list[EngineDevice]:
 def rates(
     engine: Engine, env: Mapping[str, str], arguments: Sequence[str], limit_s: float
 ) -> dict[str, float]:
-    """Whatever has been timed when the probe ends, fails or runs out of time, with the device's drift taken out."""
+    """Whatever has been timed when the probe ends, fails or runs out of time, less the device's drift."""
     command = [str(engine.bin / "hybrid-probe"), "rates", *arguments]
     with child.running(command, env=env, cwd=engine.bin, stderr=subprocess.DEVNULL) as process:
         try:

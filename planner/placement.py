@@ -9,7 +9,7 @@ from planner.records import Record
 Strategy = Literal["single", "tp", "pp", "overlay"]
 
 SHARE_STEPS = 5040
-"""Shares are whole 5040ths, which halves to tenths all are. The engine rounds down, and 0.333 would lose a head."""
+"""Halves to tenths are all whole 5040ths. The engine rounds down, and 0.333 would lose a head."""
 
 
 class Single(Record):

@@ -7,7 +7,12 @@ from pydantic import BaseModel, ConfigDict
 
 class Record(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", serialize_by_alias=True, validate_by_name=True, defer_build=True
+        frozen=True,
+        extra="forbid",
+        serialize_by_alias=True,
+        validate_by_name=True,
+        defer_build=True,
+        allow_inf_nan=False,
     )
 
     def but(self, **changes: Any) -> Self:

@@ -102,6 +102,9 @@ def _device_sets(job: Job) -> Iterator[list[Device]]:
         sets = [order[:n] for order in (fastest, largest) for n in range(1, MAX_DEVICES + 1)]
         sets += [list(dict.fromkeys(fastest[:n] + cpus)) for n in range(1, MAX_DEVICES - len(cpus))]
         sets += [group[:n] for group in groups for n in (1, MAX_DEVICES)]
+    if job.request.strategy and job.request.cpu_domains:  # a split over so many domains was asked for
+        domains = [device for device in everything if device.is_cpu and not device.host]
+        sets = [list(dict.fromkeys(domains + each)) for each in sets]
     ordered = (
         tuple(sorted(each, key=lambda d: (not d.whole_cpu, speed[d.id], d.id))) for each in sets if each
     )

@@ -49,7 +49,7 @@ class Efficiency:
     reading: float
     computing: float
     unpacking: float = 0
-    """Peak operations that each byte of weights costs in decode. It holds back cards with little arithmetic."""
+    """Peak operations that each byte of weights costs in decode. It holds back cards that compute slowly."""
 
 
 CPU_EFFICIENCY = Efficiency(0.6, 0.2)

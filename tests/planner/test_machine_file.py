@@ -58,6 +58,10 @@ def test_what_devices_prints_is_a_machine_file(tmp_path):
         ('schema = 1\n[[devices]]\nkind = "rocm"\nname = "MI50"', "has no CPU"),
         (CPU.encode("utf-16"), "not UTF-8"),
         ('{"schema": 1, "devices": []}', "processor: it is missing"),
+        (
+            'schema = 1\n[[devices]]\nkind = "cpu"\nmemory_gib = inf',
+            "memory_gib: Input should be a finite number",
+        ),
         ("{", "not valid JSON"),
     ],
     ids=lambda value: str(value)[-30:],
