@@ -31,8 +31,9 @@ def assert_answers(server):
         assert city in answer.choices[0].message.content
 
 
-@pytest.mark.parametrize(("strategy", "split"), [("tp", "2,1"), ("pp", "20,10")])
-def test_a_model_that_fits_neither_domain(smollm, strategy, split):
+# The engine cuts this model's three KV heads in pairs, so under tp the layers alternate between 2:1 and 3:0.
+@pytest.mark.parametrize(("strategy", "split", "cache_ratio"), [("tp", "2,1", 5), ("pp", "20,10", 2)])
+def test_a_model_that_fits_neither_domain(smollm, strategy, split, cache_ratio):
     options = [
         "--cpu-domains",
         2,
@@ -54,7 +55,7 @@ def test_a_model_that_fits_neither_domain(smollm, strategy, split):
             assert device["held_bytes"] == pytest.approx(device["bytes"], abs=8 * MIB)
             assert device["id"] in server.log
         assert first["usage"]["context_bytes"] == pytest.approx(
-            2 * second["usage"]["context_bytes"], rel=0.01
+            cache_ratio * second["usage"]["context_bytes"], rel=0.01
         )
         (worker,) = server.children
         assert not any(region.path == str(smollm) for region in worker.memory_maps())
@@ -115,7 +116,7 @@ def test_a_files_mtp_layer_drafts(model_named, strategy):
         )
         assert status == 200 and answer["timings"]["draft_n"] > 0, answer
         for device in server.call("/plan")[1]["devices"]:
-            assert device["held_bytes"] < 1.03 * device["bytes"]
+            assert device["held_bytes"] < device["bytes"] + 8 * MIB
 
 
 @pytest.mark.parametrize("how", ["ngram", "draft"])

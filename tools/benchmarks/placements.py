@@ -29,7 +29,7 @@ HALVES = replace(TWO, strategy="overlay", lead=("cpu:0",))
 # The prompt's length, and the contenders with the baseline first.
 COMPARISONS = {
     "tp": (128, {"plain": PLAIN, "one domain": replace(PLAIN, pin=True), "tp": replace(TWO, strategy="tp")}),
-    "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=128)}),
+    "pp": (2048, {"one domain": ONE, "pp": replace(TWO, strategy="pp", micro_batch=256)}),
     # A lead's own expert ops cannot be timed apart from its other work. Whole layers take turns, so their
     # expert ops take as long as they do when the other domain has them all.
     "overlay": (

@@ -5,13 +5,16 @@ python -m tools.benchmarks.predictions MODEL... [--rounds N] [--workload PROMPT,
 
 import argparse
 import itertools
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
+from unittest import mock
 
-from backends import worker
+from backends import calibration, worker
 from backends.holdings import Holdings
 from backends.site import Site, open_site
 from backends.timing import time_request
@@ -36,6 +39,16 @@ class Bare(Site):
         return ["--model", str(self.plan.model.files[0]), "--ctx-size", str(self.plan.context)]
 
 
+@contextmanager
+def first_use() -> Iterator[None]:
+    """Has the devices timed now. A shared machine's speed is not what it was when rates were kept."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(calibration, "cache_dir", lambda: Path(folder)),
+    ):
+        yield
+
+
 def measure(running: worker.Worker, load: Workload, variants: Iterator[int]) -> Figures:
     timing = time_request(running, load.prompt_tokens, load.output_tokens, next(variants))
     seconds = load.prompt_tokens / timing.prefill_tps + load.output_tokens / timing.decode_tps
@@ -48,11 +61,12 @@ def compare(name: str, load: Workload, rounds: int) -> list[float]:
     requests = {"single": replace(base, strategy="single")}
     for strategy in SPLITS if model.experts else SPLITS[:2]:
         requests[strategy] = replace(base, strategy=strategy, cpu_domains=2)
-    plans = {label: plan_here(model, request) for label, request in requests.items()}
+    with first_use():
+        plans = {label: plan_here(model, request) for label, request in requests.items()}
     chosen = min(plans, key=lambda label: plans[label][0].predicted.workload_s)
     with ExitStack() as stack:
         sites = {label: stack.enter_context(open_site(*plan)) for label, plan in plans.items()}
-        sites["bare"] = Bare(**vars(sites["single"]))
+        sites["bare"] = Bare(**vars(stack.enter_context(open_site(*plans["single"]))))
         options = worker.Options(name)
         workers = {}
         for label, site in sites.items():
