@@ -15,7 +15,8 @@ const char* const NAMES[] = {"cpu:0", "cpu:1", "cpu:2"};
 
 // An op in instrumented code, so that the sanitizers see what a graph reads and writes.
 ggml_tensor* increment(ggml_context* ctx, ggml_tensor* tensor) {
-    const ggml_custom1_op_t op = [](ggml_tensor* out, const ggml_tensor* in, int, int, void*) {
+    const ggml_custom1_op_t op = [](ggml_tensor* out, const ggml_tensor* in, int thread, int, void*) {
+        if (thread > 0) return;  // the engine calls it on every thread
         for (int64_t i = 0; i < ggml_nelements(in); i++) {
             static_cast<float*>(out->data)[i] = static_cast<const float*>(in->data)[i] + 1;
         }
