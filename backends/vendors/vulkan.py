@@ -6,7 +6,7 @@ from backends.vendors.module import Module, find_tool
 from planner.errors import HybridError
 from planner.machine import Gpu
 
-INSTALL = "For Vulkan, install glslc, libvulkan-dev, spirv-headers and the card's Vulkan driver."
+INSTALL = "For Vulkan, install glslc, libvulkan-dev 1.4 or later, spirv-headers and the card's Vulkan driver."
 
 
 class Toolkit:
