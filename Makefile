@@ -1,9 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_SOURCES = $(shell find backends tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+CXX_SOURCES = $(shell find backends tests tools -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-.PHONY: serve test lint format
+.PHONY: serve test lint format schema
 
 # A GGUF file needs no converter, and so no torch. MODEL goes through the environment to stay text.
 export MODEL
@@ -25,6 +25,10 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix --quiet . || true
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# After a change to the certificate.
+schema: .venv/.dev
+	$(BIN)/python -c "import json; from hybrid.cert.record import Statement; print(json.dumps(Statement.model_json_schema(), indent=1))" > certs/certificate.schema.json
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hybrid needs Python 3.11 or later: set PYTHON=")'

@@ -75,14 +75,17 @@ def record_logits(site: Site, logits: Path, *arguments: str) -> Path:
 
 def compare(reference: Path, other: Path) -> Agreement:
     """The engine can print these figures itself, but it sometimes exits before its log is written."""
-    expected, found = _log_probabilities(reference), _log_probabilities(other)
+    return between(log_probabilities(reference), log_probabilities(other))
+
+
+def between(expected: NDArray[np.float64], found: NDArray[np.float64]) -> Agreement:
     divergence = np.where(expected > LOG_FLOOR, np.exp(expected) * (expected - found), 0).sum(axis=1)
     return Agreement(
         float(divergence.mean()), float((expected.argmax(axis=1) == found.argmax(axis=1)).mean())
     )
 
 
-def _log_probabilities(file: Path) -> NDArray[np.float64]:
+def log_probabilities(file: Path) -> NDArray[np.float64]:
     """After a header and the tokens, each position has a scale, a minimum, and 16 bits for every token."""
     data = file.read_bytes()
     _, chunk_tokens, vocabulary, chunks = HEADER.unpack_from(data)

@@ -31,7 +31,7 @@ from planner.request import Request
 from planner.specifications import estimated_rates
 from planner.units import MIB
 
-METHOD = 1  # raise it when a change to the probe or the kernels makes earlier rates wrong
+METHOD = 2  # raise it when a change to the probe or the kernels makes earlier rates wrong
 TIME_LIMIT_S = 20
 TIMED_S, MAX_KEY_S = 5, 0.08  # the rest of the limit is for filling memory and warming up
 CPU_POOL_BYTES, MAX_POOL_BYTES = 64 * MIB, 512 * MIB
@@ -44,11 +44,13 @@ class Stored(Record):
     seconds: dict[str, float]
 
 
-def measure(runtime: Runtime, model: Model, devices: Sequence[Device]) -> dict[tuple[object, ...], Rates]:
+def measure(
+    runtime: Runtime, model: Model, kernels: bool, devices: Sequence[Device]
+) -> dict[tuple[object, ...], Rates]:
     """Rates by sort of device. What cannot be timed within the limit is estimated, and said to be."""
     sorts = {device.sort: device for device in reversed(devices)}
-    known = {sort: _load(runtime.selection, device) for sort, device in sorts.items()}
-    keys = {sort: keys_for(model, device.is_cpu) for sort, device in sorts.items()}
+    known = {sort: _load(runtime.selection, device, kernels) for sort, device in sorts.items()}
+    keys = {sort: keys_for(model, device.layouts) for sort, device in sorts.items()}
     missing = {sort: [key for key in keys[sort] if key not in known[sort]] for sort in sorts}
     due = [sort for sort in sorts if missing[sort]]
     if due:
@@ -62,11 +64,16 @@ def measure(runtime: Runtime, model: Model, devices: Sequence[Device]) -> dict[t
         key_s = min(MAX_KEY_S, TIMED_S / sum(map(len, missing.values())))
         limit_s = (deadline - time.monotonic()) / (len(due) - position)
         others_before, started = _others_s(device), time.monotonic()
-        known[sort] |= _time(runtime, device, peer, missing[sort], key_s, limit_s)
+        for amx in (False, True):  # the plugin puts either packing first for the life of a process
+            if part := [key for key in missing[sort] if ("/amx/" in key) == amx]:
+                lines = plugin.kernel_lines(kernels and device.is_cpu, amx)
+                known[sort] |= _time(
+                    runtime, (device, peer), lines, part, key_s, started + limit_s - time.monotonic()
+                )
         if _others_s(device) - others_before > BUSY_SHARE * (time.monotonic() - started) * len(_cpus(device)):
             say(f"The machine was busy while {device.id} was timed, so those rates are not kept.")
         else:
-            file = _file(runtime.selection, device)
+            file = _file(runtime.selection, device, kernels)
             file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, Stored(device=device.name, seconds=known[sort]).model_dump_json(indent=1))
     return {sort: _completed(known[sort], device, keys[sort]) for sort, device in sorts.items()}
@@ -79,15 +86,21 @@ def _completed(timed: Mapping[str, float], device: Device, keys: Sequence[str]) 
 
 
 def _time(
-    runtime: Runtime, device: Device, peer: Device, keys: Sequence[str], key_s: float, limit_s: float
+    runtime: Runtime,
+    pair: tuple[Device, Device],
+    lines: Sequence[str],
+    keys: Sequence[str],
+    key_s: float,
+    limit_s: float,
 ) -> dict[str, float]:
+    device, peer = pair
     both = list({each.id: each for each in (device, peer)}.values())
     view = runtime.view([each.id for each in both])
     names = [each.id if each.is_cpu else view.devices[each.id].name for each in (device, peer)]
     domains = [plugin.domain_line(each.id, each.numa_node, 2**62, each.cpus) for each in both if each.is_cpu]
     arguments = [str(key_s), str(_pool_bytes(device)), *names, *keys]
     with tempfile.TemporaryDirectory(prefix="hybrid-") as folder:
-        env = {**view.env, **plugin.configure(view.engine, Path(folder), "probe", domains)}
+        env = {**view.env, **plugin.configure(view.engine, Path(folder), "probe", [*domains, *lines])}
         return probe.rates(view.engine, env, arguments, limit_s)
 
 
@@ -117,7 +130,7 @@ def _others_s(device: Device) -> float:
     return ticks / os.sysconf("SC_CLK_TCK") - ours.ru_utime - ours.ru_stime
 
 
-def _file(selection: Selection, device: Device) -> Path:
+def _file(selection: Selection, device: Device, kernels: bool) -> Path:
     card = next((gpu for gpu in selection.machine.gpus if gpu.id == device.id), None)
     modules = [
         module.key
@@ -125,12 +138,14 @@ def _file(selection: Selection, device: Device) -> Path:
         if module.backend == selection.backends.get(device.id)
     ]
     hardware = (device.sort[:4], card and (card.driver, card.link, card.power_cap_w))
-    state = repr((METHOD, source.VERSION, selection.engine.cpu.key, modules, hardware))
+    state = repr(
+        (METHOD, source.VERSION, selection.engine.cpu.key, modules, hardware, kernels or not device.is_cpu)
+    )
     return cache_dir() / "rates" / f"{hashlib.sha256(state.encode()).hexdigest()[:16]}.json"
 
 
-def _load(selection: Selection, device: Device) -> dict[str, float]:
-    file = _file(selection, device)
+def _load(selection: Selection, device: Device, kernels: bool = True) -> dict[str, float]:
+    file = _file(selection, device, kernels)
     with suppress(OSError, HybridError):  # then it is timed again
         return dict(validated(Stored, read_text(file), file).seconds)
     return {}

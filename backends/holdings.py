@@ -3,6 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from backends import plugin
 from backends.worker import Worker
 from planner.detect import detect, sysfs
@@ -26,7 +28,7 @@ class Holdings:
 
     def plan(self) -> Plan:
         site = self.worker.site
-        devices = tuple(device.but(held_bytes=self._held(device)) for device in site.plan.devices)
+        devices = tuple(d.but(held_bytes=self._held(d), busy_s=self._busy_s(d)) for d in site.plan.devices)
         domains = [device.id for device in devices if device.domain]
         notes = list(site.plan.notes)
         if unbound := [name for name in domains if plugin.domain_counters(site.folder, name).first_touch]:
@@ -42,6 +44,11 @@ class Holdings:
         if device.threads:
             return sysfs.table(Path(f"/proc/{self.worker.process.pid}/status")).get("VmRSS")
         return self.on_cards.get(device.id)
+
+    def _busy_s(self, device: PlannedDevice) -> float | None:
+        if device.domain:
+            return plugin.domain_counters(self.worker.site.folder, device.id).busy_ns / 1e9
+        return sum(psutil.Process(self.worker.process.pid).cpu_times()[:2]) if device.threads else None
 
     def save_routing(self) -> None:
         site = self.worker.site

@@ -45,9 +45,14 @@ def domain_line(name: str, node: int | None, capacity_bytes: int, cpus: Sequence
     return f"domain {name} {-1 if node is None else node} {capacity_bytes} {' '.join(map(str, cpus))}"
 
 
-def domain_lines(plan: Plan, devices: Sequence[PlannedDevice]) -> list[str]:
+def kernel_lines(wanted: bool, amx: bool = False) -> list[str]:
+    return ["kernels amx" if amx else "kernels"] * wanted
+
+
+def cpu_lines(plan: Plan, devices: Sequence[PlannedDevice]) -> list[str]:
     lines = [domain_line(d.id, d.numa_node, d.capacity_bytes, d.cpus) for d in devices if d.domain]
-    return lines + ["plain"] * bool(lines and not plan.packed)
+    kernels = kernel_lines(plan.kernels and any(device.threads for device in devices), plan.amx)
+    return lines + ["plain"] * bool(lines and not plan.packed) + kernels
 
 
 def overlay_lines(overlay: Overlay, names: Mapping[str, str], seats: Sequence[Sequence[int]]) -> list[str]:

@@ -29,7 +29,7 @@ def serving(plan: Plan, devices: Sequence[PlannedDevice], runtime: Runtime, fold
     """Yields the endpoint of a process that offers `devices`, in that order."""
     view, first = runtime.view([device.id for device in devices]), devices[0].id
     names = [device.id if device.domain else view.devices[device.id].name for device in devices]
-    env = {**view.env, **plugin.configure(view.engine, folder, first, plugin.domain_lines(plan, devices))}
+    env = {**view.env, **plugin.configure(view.engine, folder, first, plugin.cpu_lines(plan, devices))}
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     command = [str(view.engine.bin / "ggml-rpc-server"), "--host", LOOPBACK, "--port", str(port)]

@@ -45,7 +45,7 @@ def open_site(plan: Plan, runtime: Runtime) -> Iterator[Site]:
             endpoints.append(stack.enter_context(rpc.serving(plan, group, runtime, folder)))
             names |= {device.id: f"RPC{next(remote)}" for device in group}
             buffers |= {device.id: f"RPC{n}[{endpoints[-1]}]" for n, device in enumerate(group)}
-        lines, seating = plugin.domain_lines(plan, local), None
+        lines, seating = plugin.cpu_lines(plan, local), None
         if isinstance(plan.placement, Overlay) and plan.placement.form == "spread":
             seating = Seating(plan.model, plan.placement)
             lines += plugin.overlay_lines(plan.placement, names, seating.seats)

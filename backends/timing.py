@@ -1,20 +1,28 @@
 """Times a running worker on natural text, by the engine's own clock."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 from backends.worker import Worker
 from planner.errors import HybridError
 
 PROSE = Path(__file__).with_name("prose.txt")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Timing:
     prefill_tps: float
     decode_tps: float
+
+
+def in_turn(contenders: Iterable[T], round_number: int) -> list[T]:
+    """Every other round runs backwards, so that a machine's drift falls on all contenders alike."""
+    return list(contenders)[:: -1 if round_number % 2 else 1]
 
 
 def time_request(

@@ -32,7 +32,7 @@ def plan_here(model: Model, request: Request, tune: bool = False) -> tuple[Plan,
             return saved_plan.confirm(winner, saved_plan.load(winner, model), runtime), runtime
         except HybridError as error:
             say(f"The tuned plan is set aside. {error.cause}")
-    measure = partial(calibration.measure, runtime, model)
+    measure = partial(calibration.measure, runtime, model, request.kernels)
     planner = Planner(runtime.machine, model, request, partial(dry_run, runtime), measure)
     plan = runtime.isolating(planner.best())
     if tune:

@@ -86,6 +86,7 @@ def _settings(plan: Plan) -> list[str]:
     facts += [f"micro-batch {plan.micro_batch}", "" if plan.flash_attention else "no flash attention"]
     facts += [
         "plain weights" if on_cpu and not plan.packed else "",
+        "the engine's CPU kernels" if on_cpu and not plan.kernels else "AMX" * plan.amx,
         "streamed weights" if plan.stream_weights else "",
     ]
     return [

@@ -11,7 +11,7 @@ from backends.cache import cache_dir
 from backends.console import say
 from backends.runtime import Runtime
 from backends.site import open_site
-from backends.timing import time_workload
+from backends.timing import in_turn, time_workload
 from planner.files import write_whole
 from planner.model import Model
 from planner.plan import Candidate, Plan
@@ -34,7 +34,7 @@ def tune(plans: Sequence[Plan], runtime: Runtime, file: Path) -> Plan:
     """One at a time, since they may not fit together, in an order that alternates."""
     samples: list[list[float]] = [[] for _ in plans]
     for round_number in range(ROUNDS):
-        for number in range(len(plans))[:: -1 if round_number % 2 else 1]:
+        for number in in_turn(range(len(plans)), round_number):
             plan = plans[number]
             samples[number].append(_workload_s(plan, runtime, round_number))
             where = ", ".join(plan.placement.devices)

@@ -42,6 +42,7 @@ def assemble(
         placement=placement,
         workload=request.workload.within(job.settings.context),
         predicted=cost.price(job, placement).prediction,
+        ceiling=cost.ceiling(job, placement),
         devices=tuple(
             PlannedDevice(
                 id=device.id,

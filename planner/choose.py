@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from planner import explain, memory, settings
+from planner import cost, explain, memory, settings
 from planner.assemble import assemble
 from planner.devices import Device, alternatives, host_capacity, usable_devices
 from planner.errors import HybridError
@@ -11,7 +11,7 @@ from planner.job import Correction, Job, Unfit
 from planner.machine import Machine
 from planner.model import Model
 from planner.placement import Placement, Single
-from planner.plan import Plan, Usage
+from planner.plan import Plan, Prediction, Usage
 from planner.rate_book import RateBook
 from planner.rates import Rates
 from planner.request import Request
@@ -84,6 +84,15 @@ class Planner:
             job = _grown(choice)
             if _fits(usage := self._usage(job, choice.placement), job):
                 yield assemble(job, choice.placement, usage)
+
+    def predict(self, plan: Plan) -> Prediction:
+        """For this planner's workload, with a plan that was made from the same options for another."""
+        devices = next(
+            each
+            for each in (self.job.devices, *self.other_devices)
+            if all(device.id in each and each[device.id].cpus == device.cpus for device in plan.devices)
+        )
+        return cost.price(replace(self.job, settings=plan, devices=devices), plan.placement).prediction
 
     def _search(self) -> Outcome:
         job = self.job

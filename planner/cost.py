@@ -9,7 +9,7 @@ from planner.devices import Device
 from planner.job import Job
 from planner.model import Model
 from planner.placement import Lead, Overlay, Pipeline, Placement, Single, TensorParallel, lead_of
-from planner.plan import Prediction
+from planner.plan import Ceiling, Prediction
 from planner.work import Pass, experts_touched, layer_times, matrices_s
 
 # Assumed, since they depend on the text: the share of drafted tokens that the model accepts.
@@ -19,6 +19,8 @@ SAMPLING_S_PER_ENTRY, STEP_S = 5e-9, 150e-6  # the server's own work, on one cor
 UNEVENNESS = 1.08  # ranks are never quite as fast as each other, and cannot take over each other's work
 RPC_LATENCY_S = 120e-6
 WAKE_S = 40e-6  # the host's thread sleeps while a domain works
+# Timed rates are typical ones, which a model that fits a cache beats, and so does a quieter hour.
+HEADROOM, ESTIMATED_HEADROOM = 4, 20
 
 Parts = dict[str, float]
 """Seconds, by what they are spent on."""
@@ -77,6 +79,17 @@ def price(job: Job, placement: Placement) -> Price:
             measured=all(job.rates(job.devices[name]).measured for name in placement.devices),
         ),
     )
+
+
+def ceiling(job: Job, placement: Placement) -> Ceiling:
+    """From passes with no context, as if every device were busy all the time."""
+    measured = all(job.rates(job.devices[name]).measured for name in placement.devices)
+    headroom = (HEADROOM if measured else ESTIMATED_HEADROOM) * len(placement.devices)
+    prefill_s, decode_s = (
+        sum(pass_parts(job, placement, Pass(tokens, 1, 0, 1)).values()) / tokens
+        for tokens in (job.settings.micro_batch, 1)
+    )
+    return Ceiling(prefill_tps=headroom / prefill_s, decode_tps=headroom / decode_s)
 
 
 def pass_parts(job: Job, placement: Placement, work: Pass) -> Parts:

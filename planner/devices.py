@@ -16,6 +16,7 @@ GPU_MARGIN_BYTES, GPU_MARGIN_SHARE = 512 * MIB, 0.02
 HOST_MARGIN_BYTES, HOST_MARGIN_SHARE = 256 * MIB, 0.04
 MANY_CORES = 12  # from here on, fewer threads may fill the memory bus as well, and wait less for each other
 ACROSS_NODES_SHARE = 0.55  # of the nodes' summed speed that threads reach with memory from any node
+CPU_LAYOUTS = ("plain", "packed")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Device:
     """Its NUMA node as one domain, if it has only a part of that node's cores and memory bus."""
     siblings: int = 1
     """How many domains that node is divided into."""
+    layouts: tuple[str, ...] = ("plain",)
+    """How it can hold weights."""
 
     @property
     def kind(self) -> str:
@@ -127,7 +130,13 @@ def _card(gpu: Gpu, host_bytes: int) -> Device:
 
 def _remote(cpu: Cpu) -> Device:
     return Device(
-        cpu.id, cpu.name, int(cpu.free_bytes * (1 - HOST_MARGIN_SHARE)), peaks(cpu), cpu.host, cpus=cpu.cpus
+        cpu.id,
+        cpu.name,
+        int(cpu.free_bytes * (1 - HOST_MARGIN_SHARE)),
+        peaks(cpu),
+        cpu.host,
+        cpus=cpu.cpus,
+        layouts=CPU_LAYOUTS,
     )
 
 
@@ -160,6 +169,7 @@ def _domains(machine: Machine, count: int | None) -> list[Device]:
             whole_cpu=count == 1,
             node=undivided.get(members[0].numa_node) if share < 1 else None,
             siblings=round(1 / share),
+            layouts=(*CPU_LAYOUTS, *["amx"] * ("amx_int8" in machine.processor.features)),
         )
         for number, (members, cpus, share) in enumerate(parts)
     ]

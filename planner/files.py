@@ -2,10 +2,11 @@
 
 import json
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from planner.errors import HybridError
 from planner.units import MIB, format_size
@@ -13,6 +14,8 @@ from planner.units import MIB, format_size
 MAX_FILE_BYTES = 16 * MIB
 SCHEMA = 1
 T = TypeVar("T", bound=BaseModel)
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+"""For a word in a file that is written by hand."""
 
 
 def read_text(path: Path) -> str:
@@ -38,6 +41,13 @@ def validated(kind: type[T], content: str | dict[str, Any], path: Path) -> T:
     except ValidationError as error:
         lines = [f"  {_field(mistake['loc'])}: {_cause(dict(mistake))}" for mistake in error.errors()]
         raise HybridError("\n".join([f"{path} has mistakes:", *lines[:8]])) from error
+
+
+def from_toml(kind: type[T], text: str, path: Path) -> T:
+    try:
+        return validated(kind, tomllib.loads(text), path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise HybridError(f"{path} is not valid TOML: {error}.") from error
 
 
 def _field(location: tuple[int | str, ...]) -> str:

@@ -1,14 +1,13 @@
 """Reads a machine that is not here: TOML written by hand, or what `hybrid devices --json` printed."""
 
-import tomllib
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from planner.errors import HybridError
-from planner.files import read_text, validated
+from planner.files import ANY_CASE, from_toml, read_text, validated
 from planner.machine import Cpu, Gpu, Isa, Machine, Processor
 from planner.records import Record
 from planner.specifications import card_named, known_cards
@@ -17,15 +16,11 @@ from planner.units import GIB
 MAX_DEVICES = 256
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 Figure = Annotated[float, Field(gt=0, lt=1e6, strict=True)]
 
 
 class _Entry(Record):
-    kind: Annotated[Literal["cpu", "cuda", "rocm", "xpu"], BeforeValidator(_word)]
+    kind: Annotated[Literal["cpu", "cuda", "rocm", "xpu"], ANY_CASE]
     name: str = ""
     count: int = Field(default=1, ge=1, le=MAX_DEVICES)
     memory_gib: Figure | None = None
@@ -33,7 +28,7 @@ class _Entry(Record):
     int8_tops: Figure | None = None
     link_gb_s: Figure | None = None
     cores: int | None = Field(default=None, ge=1, le=1024)
-    isa: Annotated[Isa, BeforeValidator(_word)] = "avx2"
+    isa: Annotated[Isa, ANY_CASE] = "avx2"
     integrated: bool | None = None
     host: str | None = None
 
@@ -53,10 +48,7 @@ def read_machine(path: Path) -> Machine:
 
 
 def _from_toml(text: str, path: Path) -> Machine:
-    try:
-        file = validated(_File, tomllib.loads(text), path)
-    except tomllib.TOMLDecodeError as error:
-        raise HybridError(f"{path} is not valid TOML: {error}.") from error
+    file = from_toml(_File, text, path)
     if sum(entry.count for entry in file.devices) > MAX_DEVICES:
         raise HybridError(f"{path} has more than {MAX_DEVICES} devices.")
     devices: list[Cpu | Gpu] = []

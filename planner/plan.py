@@ -27,7 +27,11 @@ class Settings(Record):
     draft_tokens: int = 3
     embeddings: bool = False
     packed: bool = True
-    """Weights on a CPU are interleaved at load, for the engine's packed kernels."""
+    """Weights on a CPU are interleaved at load, for the packed kernels."""
+    kernels: bool = True
+    """A CPU uses hybrid's own kernels wherever they apply. Otherwise it runs only the engine's code."""
+    amx: bool = False
+    """Weights that the engine can pack for AMX are left to it, since that was timed to be faster."""
     stream_weights: bool = False
     """For long prompts, weights on the host CPU are sent to a card and computed there."""
 
@@ -57,6 +61,8 @@ class PlannedDevice(Record):
     usage: Usage
     held_bytes: int | None = None
     """What it really holds, in a running server."""
+    busy_s: float | None = None
+    """How long a CPU has computed, in a running server."""
     pci_address: str | None = None
     threads: int | None = None
     cpus: tuple[int, ...] = ()
@@ -103,6 +109,14 @@ class Prediction(Record):
     """It rests on rates timed on these devices. Otherwise it is an estimate from specifications."""
 
 
+class Ceiling(Record):
+    """Rates for one user that the devices cannot reach. A benchmark that sees one has measured a fault."""
+
+    prefill_tps: float = 1e6
+    decode_tps: float = 1e4
+    """Passes through the model. Accepted drafts come on top."""
+
+
 class Candidate(Record):
     strategy: Strategy
     devices: tuple[str, ...]
@@ -128,6 +142,7 @@ class Plan(Settings):
     host: Host
     workload: Workload
     predicted: Prediction
+    ceiling: Ceiling = Ceiling()
     candidates: tuple[Candidate, ...] = ()
     notes: tuple[str, ...] = ()
     routing: Routing | None = None

@@ -17,7 +17,7 @@ class RateBook:
         self, model: Model, devices: Sequence[Device], timed: Mapping[tuple[object, ...], Rates]
     ) -> None:
         by_sort = {
-            sort: timed.get(sort) or estimated_rates(device.peaks, keys_for(model, device.is_cpu))
+            sort: timed.get(sort) or estimated_rates(device.peaks, keys_for(model, device.layouts))
             for sort, device in {device.sort: device for device in devices}.items()
         }
         self._devices = devices  # an id is only good while its object lives

@@ -9,6 +9,8 @@ A piece is named by a key, `KIND/PARAMETER/...`, which is also how the probe is 
     op, value                             a small op: its fixed cost, and its cost per value
     latency, copy                         a round trip to the device, and a byte sent to it
     allreduce                             a small sum with a device like it
+
+LAYOUT is plain, packed, or amx for the engine's own packing on a processor that has AMX.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,11 +41,11 @@ class Rates:
         return self.seconds[f"{stem}/{points[-1]}"] * rows / points[-1]
 
 
-def matrix_stem(model: Model, kind: str, tensor_type: str, packed: bool) -> str:
+def matrix_stem(model: Model, kind: str, tensor_type: str, layout: str) -> str:
     """Matrices of about the model's size, since short rows and small ops cost more for each weight."""
     rows = model.expert_width if kind == "experts" else model.hidden if model.experts else model.feed_forward
     columns = -(-model.hidden // 256) * 256 if "K" in tensor_type or "IQ" in tensor_type else model.hidden
-    layout = "packed" if packed and tensor_type != "F32" else "plain"
+    layout = "plain" if tensor_type == "F32" else layout
     return f"{kind}/{tensor_type}/{-(-columns // 32) * 32}/{min(4096, max(256, rows // 32 * 32))}/{layout}"
 
 
@@ -52,15 +54,15 @@ def attention_stem(model: Model, flash: bool) -> str:
     return f"attention/{min(256, model.head_size)}/{model.heads}/{model.kv_heads}/{int(flash)}"
 
 
-def keys_for(model: Model, can_pack: bool) -> list[str]:
+def keys_for(model: Model, layouts: Sequence[str]) -> list[str]:
     dense = {kind for kind, _ in model.head}
     dense |= {kind for layer in model.layers for kind, _ in (*layer.attention, *layer.feed_forward)}
     experts = {kind for layer in model.layers for kind, _ in layer.experts}
     stems = {
-        matrix_stem(model, kind, tensor_type, packed): points
+        matrix_stem(model, kind, tensor_type, layout): points
         for kind, types, points in (("dense", dense, DENSE_ROWS), ("experts", experts, EXPERT_ROWS))
         for tensor_type in sorted(types)
-        for packed in (can_pack, False)
+        for layout in reversed(layouts)
     }
     if any(layer.kv_values for layer in model.layers):
         stems |= {attention_stem(model, flash): ATTENTION_ROWS for flash in (True, False)}

@@ -22,6 +22,7 @@ class Request:
     expert_cache_bytes: int | None = None
     workload: Workload = WORKLOADS["agent"]
     packed: bool | None = None
+    kernels: bool = True
     cpu_domains: int | None = None
     pin: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)

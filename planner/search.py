@@ -115,7 +115,8 @@ def _refined(choice: Choice, other_devices: Sequence[Mapping[str, Device]]) -> C
     """Changes one thing at a time, and places the model again, for as long as that is worthwhile."""
     while True:
         job, best = choice.job, choice
-        jobs = [replace(job, settings=other) for other in settings.variations(job.settings, job.request)]
+        has_amx = any("amx" in device.layouts for device in job.devices.values())
+        jobs = [replace(job, settings=s) for s in settings.variations(job.settings, job.request, has_amx)]
         for other in jobs + [
             replace(job, devices=devices) for devices in other_devices if devices != job.devices
         ]:

@@ -41,6 +41,7 @@ def first_settings(model: Model, request: Request) -> Settings:
         draft_tokens=request.draft_tokens or 3,
         embeddings=embeddings,
         packed=request.packed is not False,
+        kernels=request.kernels,
     )
     _require_runnable(model, request, settings)
     return settings
@@ -50,7 +51,7 @@ def _speculation(model: Model, request: Request, embeddings: bool) -> Speculatio
     return "draft" if request.draft else "mtp" if model.mtp_layers and not embeddings else "off"
 
 
-def variations(settings: Settings, request: Request) -> Iterator[Settings]:
+def variations(settings: Settings, request: Request, has_amx: bool) -> Iterator[Settings]:
     """The settings one step away, in whatever the user has left open."""
     if request.micro_batch is None and not settings.embeddings:
         sizes = (size for size in MICRO_BATCHES if size <= settings.batch and size != settings.micro_batch)
@@ -59,6 +60,8 @@ def variations(settings: Settings, request: Request) -> Iterator[Settings]:
         yield settings.but(flash_attention=not settings.flash_attention)
     if request.packed is None:
         yield settings.but(packed=not settings.packed)
+    if has_amx and settings.kernels:
+        yield settings.but(amx=not settings.amx)
     if request.speculation is None and settings.speculation == "mtp":
         yield settings.but(speculation="off")
     yield settings.but(stream_weights=not settings.stream_weights)

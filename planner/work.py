@@ -47,10 +47,11 @@ def experts_touched(job: Job, tokens: int) -> float:
 
 
 def matrices_s(job: Job, device: Device, weights: Weights, rows: float, kind: str = "dense") -> float:
-    rates, packed = job.rates(device), device.is_cpu and job.settings.packed
+    rates, layout = job.rates(device), "packed" if device.is_cpu and job.settings.packed else "plain"
+    layout = "amx" if layout == "packed" and job.settings.amx and "amx" in device.layouts else layout
     points = pieces.EXPERT_ROWS if kind == "experts" else pieces.DENSE_ROWS
     return sum(
-        values * rates.at(pieces.matrix_stem(job.model, kind, name, packed), points, rows)
+        values * rates.at(pieces.matrix_stem(job.model, kind, name, layout), points, rows)
         for name, values in weights
     )
 

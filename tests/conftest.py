@@ -61,7 +61,7 @@ def reference(runtime, tmp_path_factory):
 
     @functools.cache
     def record(file):
-        with placed(runtime, file, strategy="single", cpu_domains=1) as site:
+        with placed(runtime, file, strategy="single", cpu_domains=1, kernels=False) as site:
             assert "GGML_BACKEND_PATH" not in site.env
             return record_reference(site, tmp_path_factory.mktemp("reference") / "logits")
 

@@ -93,6 +93,7 @@ def build(engine: Engine, machine: Machine, given_source: Path | None = None) ->
     )
     files = list(_part(engine.core, core, machine).iterdir())
     options = {"ENGINE_SOURCE": str(tree), "ENGINE_BIN": str(engine.core / "bin")}
+    options["KERNELS"] = "" if engine.cpu.isa == "native" else engine.cpu.isa
     native = cmake.Project("the plugin", NATIVE, options, ("all",))
     files += _part(engine.native, native, machine).iterdir()
     files += [build_module(module, machine) for module in engine.modules]

@@ -8,14 +8,15 @@ from typing import Annotated
 import typer
 
 from backends.console import say
-from hybrid.cli import devices, engine, plan, serve
+from hybrid.cli import cert, devices, engine, examine, plan, serve
 from planner.errors import HybridError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve.serve, plan.plan, devices.devices):
+for command in (serve.serve, plan.plan, devices.devices, examine.e2e, examine.bench, cert.certify):
     app.command()(command)
+app.add_typer(cert.app, name="cert")
 app.add_typer(engine.app, name="engine")
 
 

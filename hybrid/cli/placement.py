@@ -29,7 +29,9 @@ def _option(help: str, **more: Any) -> Any:
 
 @dataclass(frozen=True)
 class Wishes:
-    model: Annotated[str, typer.Argument(help="A GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].")]
+    model: Annotated[
+        str, typer.Argument(help="A GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].")
+    ] = ""
     auto: Annotated[bool, typer.Option("--auto", help="Choose the placement. This is the default.")] = False
     strategy: Annotated[Strategy | None, _option("Consider only this strategy.")] = None
     devices: Annotated[str, _option("Use these devices, in this order.", metavar="cuda:0,cpu:0")] = ""
@@ -58,6 +60,7 @@ class Wishes:
     kv_type: Annotated[KvType | None, _option("Type of the KV cache.")] = None
     flash_attn: Annotated[bool | None, _option("Flash attention.")] = None
     pack: Annotated[bool | None, _option("Interleave weights on a CPU for its packed kernels.")] = None
+    kernels: Annotated[bool, _option("Use hybrid's CPU kernels, or only the engine's.")] = True
     batch: Annotated[int | None, _option("Tokens in a batch.", min=32, max=MAX_BATCH)] = None
     micro_batch: Annotated[int | None, _option("Tokens computed at once.", min=1, max=MAX_BATCH)] = None
     speculate: Annotated[Speculation | None, _option("How to draft tokens.")] = None
@@ -68,6 +71,10 @@ class Wishes:
 
     def load(self) -> tuple[Model, Request]:
         """Reads the options first, since reading the models may mean downloading them."""
+        if not self.model:
+            raise HybridError(
+                "MODEL is missing.", "Give a GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT]."
+            )
         split, workload = _shares(self.split), parse_workload(self.workload)
         cache_bytes = None if self.expert_cache is None else parse_size(self.expert_cache)
         about_overlay = self.lead or self.lead_strategy or self.experts or cache_bytes
@@ -88,6 +95,7 @@ class Wishes:
             expert_cache_bytes=cache_bytes,
             workload=workload,
             packed=self.pack,
+            kernels=self.kernels,
             cpu_domains=self.cpu_domains,
             pin=self.pin,
             memory=memory,

@@ -67,8 +67,7 @@ def _relay(service: Service, route: Route) -> Callable[[Request], Awaitable[Resp
             raise ApiError(400, f"{service.alias} is an embedding model and cannot generate text.")
         if route.path == "/v1/embeddings" and not service.can_embed:
             raise ApiError(400, "This server gives no embeddings. Start it with --embeddings.")
-        body = await checks.read_body(request)
-        checks.check(route, body)
+        body = checks.checked(route, await checks.read_body(request))
         return Relay(service.socket, route.path, body)
 
     return relay

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Request
 
+from hybrid.front import tool_choice
 from hybrid.front.errors import ApiError
 from hybrid.front.routes import Route
 from planner.units import MIB
@@ -27,7 +28,8 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def check(route: Route, body: bytes) -> None:
+def checked(route: Route, body: bytes) -> bytes:
+    """The body to send on."""
     try:
         fields = json.loads(body)
         links = any(link.lower().startswith(("http", "file:")) for link in _media_links(fields))
@@ -39,6 +41,8 @@ def check(route: Route, body: bytes) -> None:
         raise ApiError(400, f"'{route.required}' is required.")
     if links:
         raise ApiError(400, "This server does not fetch URLs. Send the image itself, as base64 data.")
+    changed = tool_choice.narrowed(route.path, fields)
+    return json.dumps(changed).encode() if changed else body
 
 
 def _media_links(value: Any) -> Iterator[str]:

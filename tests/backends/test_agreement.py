@@ -26,7 +26,7 @@ def test_domains(runtime, model_named, reference, name, strategy, domains):
     [
         {"strategy": "tp", "cpu_domains": 4, "split": (4, 1, 2, 1)},
         {"strategy": "pp", "cpu_domains": 4, "split": (1, 20, 2, 7)},
-        {"strategy": "single", "pin": True},
+        {"strategy": "single", "pin": True, "kernels": False},
         {"strategy": "pp", "cpu_domains": 2, "isolate": ("cpu:1",)},
         {"strategy": "tp", "cpu_domains": 3, "isolate": ("cpu:1",)},
     ],
@@ -36,6 +36,17 @@ def test_other_layouts(runtime, smollm, reference, wishes):
     with placed(runtime, smollm, **wishes) as site:
         assert_agrees(site, reference(smollm))
         assert all(plugin.domain_counters(site.folder, device.id).graphs for device in site.plan.devices)
+
+
+@pytest.mark.parametrize("name", ["smollm", "granite", "tiny", "tiny-moe", "tiny-fused", "tiny-gpt-oss"])
+def test_our_kernels_on_one_cpu(runtime, model_named, reference, name):
+    file = model_named(name)
+    with placed(runtime, file, strategy="single", cpu_domains=1) as site:
+        assert_agrees(site, reference(file))
+        assert (
+            agreement.record_logits(site, site.folder / "ours").read_bytes()
+            != reference(file).logits.read_bytes()
+        )
 
 
 def test_a_run_repeats_exactly(runtime, smollm, tmp_path):

@@ -82,7 +82,7 @@ def test_experts_on_the_host_beside_a_card(start, cache_bytes):
         "expert_cache_bytes": cache_bytes,
     }
     with placed(runtime, file, strategy="overlay", speculation="off", **wishes) as site:
-        assert "GGML_BACKEND_PATH" not in site.env
+        assert not site.seating and not any(device.domain for device in site.plan.devices)
         assert_agrees(site, expected)
     with open_site(site.plan.but(stream_weights=True), runtime) as streaming:
         assert_agrees(streaming, expected)

@@ -78,12 +78,12 @@ def test_rates_are_timed_once_and_shown(runtime, shaped, fresh_cache, monkeypatc
         usable_devices(runtime.machine, Request(cpu_domains=2))[:1],
     )
     devices += usable_devices(runtime.machine, Request())[:1]
-    first = calibration.measure(runtime, model, devices)
+    first = calibration.measure(runtime, model, True, devices)
     for rates in first.values():
-        assert rates.measured and set(rates.seconds) == set(keys_for(model, True))
+        assert rates.measured and set(rates.seconds) == set(keys_for(model, ("plain", "packed")))
         assert all(0 < seconds < 0.1 for seconds in rates.seconds.values())
     assert "Timing" in capsys.readouterr().err
-    again = calibration.measure(runtime, model, devices)
+    again = calibration.measure(runtime, model, True, devices)
     assert [rates.seconds for rates in again.values()] == [rates.seconds for rates in first.values()]
     assert capsys.readouterr().err == "" and "GB/s in decode" in hybrid("devices")
 
@@ -94,7 +94,7 @@ def test_rates_from_a_busy_machine_are_not_kept(runtime, smollm, fresh_cache, ca
         for cpu in devices[0].cpus:
             spin = f"import os; os.sched_setaffinity(0, [{cpu}])\nwhile True: pass"
             stack.enter_context(running([sys.executable, "-c", spin], stdout=subprocess.DEVNULL))
-        calibration.measure(runtime, read_model(smollm), devices)
+        calibration.measure(runtime, read_model(smollm), True, devices)
     assert "was busy" in capsys.readouterr().err and not (fresh_cache / "rates").exists()
 
 
@@ -103,7 +103,7 @@ def test_what_is_not_timed_in_time_is_estimated_and_said_to_be(
 ):
     monkeypatch.setattr(calibration, "TIME_LIMIT_S", 1.2)
     (rates,) = calibration.measure(
-        runtime, read_model(smollm), usable_devices(runtime.machine, Request())[:1]
+        runtime, read_model(smollm), True, usable_devices(runtime.machine, Request())[:1]
     ).values()
     assert not rates.measured and "are estimates" in capsys.readouterr().err
 

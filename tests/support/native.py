@@ -1,6 +1,8 @@
 """Compiles the tests' own C++ against the built engine."""
 
+import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from backends.engine import build, source
@@ -12,6 +14,15 @@ def compiler(*flags):
     tree = source.obtain()
     includes = ["-isystem", tree / "ggml/include", "-isystem", tree / "ggml/src", "-I", build.NATIVE]
     return ["c++", "-std=c++17", "-Wall", "-Wextra", "-Wshadow", "-Werror", *includes, *flags]
+
+
+def objects(folder, jobs):
+    """Compiles each job, a source and its flags, on all the cores."""
+    made = [folder / f"{n}.o" for n in range(len(jobs))]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        commands = [compiler("-c", *job, "-o", file) for job, file in zip(jobs, made, strict=True)]
+        list(pool.map(subprocess.check_call, commands))
+    return made
 
 
 def libraries(engine):

@@ -11,6 +11,8 @@ from tools.shaped.writer import write
 REAL = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct:Q4_K_M",
+    "granite-iq4": "ibm-granite/granite-3.1-1b-a400m-instruct:IQ4_XS",
+    "granite-q8": "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0",
 }
 # Shape, mix, layers and vocabulary.
 SLICES = {

@@ -46,7 +46,7 @@ OUTPUT_TOKENS = 16
 
 @contextmanager
 def running(name: str, request: Request) -> Iterator[worker.Worker]:
-    request = replace(request, context=request.context or 4096, slots=1)
+    request = replace(request, context=request.context or 4096, slots=request.slots or 1)
     with (
         open_site(*plan_here(read_model(model_file(name)), request)) as site,
         worker.start(site, worker.Options(name)) as started,

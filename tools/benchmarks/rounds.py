@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
+from backends.timing import in_turn
+
 Figures = Mapping[str, float]
 Samples = dict[str, dict[str, list[float]]]
 """By figure, then by contender: one value from each round."""
@@ -12,7 +14,7 @@ Samples = dict[str, dict[str, list[float]]]
 def interleave(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> Samples:
     samples: Samples = defaultdict(lambda: defaultdict(list))
     for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
+        for name in in_turn(contenders, number):
             for figure, value in contenders[name]().items():
                 samples[figure][name].append(value)
     return samples

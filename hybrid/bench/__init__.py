@@ -1,0 +1,1 @@
+"""The benchmark: measures running servers over HTTP, and keeps every raw sample."""

@@ -1,0 +1,214 @@
+"""Runs the gate and, only if it passes, benchmarks the same process and records a certificate."""
+
+import datetime
+import hashlib
+import importlib.metadata
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from backends import calibration
+from backends.cache import cache_dir, exclusive
+from backends.console import say
+from backends.engine import source
+from backends.runtime import Runtime
+from hybrid import report
+from hybrid.bench import run as bench
+from hybrid.bench.samples import Samples, figures
+from hybrid.bench.scenarios import HEADLINE
+from hybrid.cert import gate, record
+from hybrid.cert.server import serving
+from hybrid.e2e import suite
+from hybrid.planning import plan_here
+from planner.choose import Planner
+from planner.detect import sysfs
+from planner.errors import HybridError
+from planner.model import Model
+from planner.plan import Plan
+from planner.request import Request
+from planner.workload import WORKLOADS
+
+PACKAGES = Path(__file__).parents[2]
+SMALLEST_CONTEXT = 1024
+Sign = Callable[[str], str]
+
+
+class GateFailed(HybridError):
+    pass
+
+
+def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign | None) -> record.Statement:
+    if (out / record.CERTIFICATE).exists():
+        raise HybridError(
+            f"{out} already holds a certificate, which is never overwritten.", "Choose another --out."
+        )
+    if (
+        model.embeds
+        or min(request.context or model.trained_context, model.trained_context) < SMALLEST_CONTEXT
+    ):
+        raise HybridError(
+            f"A certificate needs a model that generates text, with --ctx {SMALLEST_CONTEXT} or more."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    plan, runtime = plan_here(model, request)
+    say("\n".join(report.plan_lines(plan)))
+    samples = None
+    with tempfile.TemporaryDirectory(prefix="hybrid-") as name:
+        reference = gate.take_reference(model, plan, runtime, Path(name))
+        say("Running the E2E suite.")
+        results = gate.before_serving(plan, runtime, reference)
+        with serving(plan, Path(name)) as server:
+            results += gate.while_serving(server, reference)
+            if all(result.outcome != "failed" for result in results):
+                samples = bench.run([server.client], quick)
+                plan, binaries = server.plan(), server.binaries(source.engine_home().resolve())
+            results.append(suite.attempt("clean_exit", "placement", server.clean_exit))
+    e2e = suite.Report(model=model.name, results=tuple(results))
+    files = {record.E2E: _public(e2e.model_dump_json(indent=2)), record.JUNIT: _public(e2e.junit())}
+    if samples:
+        files |= {
+            record.SAMPLES: _public(samples.model_dump_json()),
+            record.PLAN: _without_paths(plan).model_dump_json(),
+        }
+    with exclusive(cache_dir() / "certificates", "recording a certificate"):
+        if (out / record.CERTIFICATE).exists():
+            raise HybridError(f"Another run has put a certificate in {out}.", "Choose another --out.")
+        for file, text in files.items():
+            (out / file).write_text(f"{text}\n", encoding="utf-8")
+        if not samples or not e2e.passed:
+            failed = "\n".join(f"  {result}" for result in results if result.outcome == "failed")
+            raise GateFailed(
+                f"No certificate: {e2e.summary}.\n{failed}", f"The report is {out / record.E2E}."
+            )
+        say(f"{e2e.summary}.")
+        predicate = _predicate(model, request, plan, runtime, samples, binaries, out)
+        shards = (*plan.model.files, *filter(None, (plan.model.projector, plan.model.draft)))
+        return _write(
+            record.Statement(subject=tuple(map(record.resource, shards)), predicate=predicate), out, sign
+        )
+
+
+def _predicate(
+    model: Model,
+    request: Request,
+    plan: Plan,
+    runtime: Runtime,
+    samples: Samples,
+    binaries: Sequence[Path],
+    out: Path,
+) -> record.Predicate:
+    measured = figures(samples)
+    if HEADLINE.name not in measured:
+        reasons = {sample.rejected for sample in samples.samples if sample.scenario == HEADLINE.name}
+        raise GateFailed(
+            f"No certificate: every single-user sample was rejected ({'; '.join(map(str, reasons))})."
+        )
+    machine, engine = runtime.machine, runtime.selection.engine
+    planner = Planner(
+        machine,
+        model,
+        replace(request, workload=WORKLOADS["chat"]),
+        None,
+        partial(calibration.measure, runtime, model, plan.kernels),
+    )
+    return record.Predicate(
+        id=next_id(out.absolute().parent),
+        model=model.name,
+        strategy=plan.strategy,
+        devices=tuple(plan.placement.devices),
+        context=plan.context,
+        quick=samples.quick,
+        build=record.Build(
+            version=importlib.metadata.version("hybrid"),
+            source_revision=_revision(),
+            source_sha256=_source_digest(),
+            engine=f"llama-cpp-python {source.VERSION}, {engine.key}",
+            binaries=tuple(map(record.resource, binaries)),
+            isa=engine.cpu.isa,
+        ),
+        machine=machine.with_gpus([gpu.but(uuid=None, unusable=None) for gpu in machine.gpus]),
+        files=tuple(
+            record.resource(out / name) for name in (record.PLAN, record.E2E, record.JUNIT, record.SAMPLES)
+        ),
+        predicted=planner.predict(plan),
+        measured=measured,
+    )
+
+
+def _write(statement: record.Statement, out: Path, sign: Sign | None) -> record.Statement:
+    """The certificate comes last and by a link, so it is there whole, with its files, or not at all."""
+    statement = statement.but(
+        predicate=statement.predicate.but(checksum=record.checksum(statement.model_dump_json()))
+    )
+    text = f"{statement.model_dump_json(indent=2)}\n"
+    (out / record.ENVELOPE).unlink(missing_ok=True)
+    if sign:
+        (out / record.ENVELOPE).write_text(sign(text))
+    draft = out / f".{record.CERTIFICATE}"
+    draft.write_text(text, encoding="utf-8")
+    os.link(draft, out / record.CERTIFICATE)
+    draft.unlink()
+    return statement
+
+
+def next_id(parent: Path) -> str:
+    """Today's date, and a number above those of the certificates beside it."""
+    today, numbers = datetime.datetime.now(datetime.UTC).date().isoformat(), [0]
+    for file in parent.glob(f"*/{record.CERTIFICATE}"):
+        with suppress(ValueError, LookupError, TypeError):
+            date, _, number = json.loads(sysfs.text(file))["predicate"]["id"].partition(".")
+            numbers += [int(number)] * (date == today)
+    return f"{today}.{max(numbers) + 1}"
+
+
+def _without_paths(plan: Plan) -> Plan:
+    model = plan.model
+    names = {
+        field: file and Path(file.name)
+        for field, file in (("projector", model.projector), ("draft", model.draft))
+    }
+    return plan.but(model=model.but(files=tuple(Path(file.name) for file in model.files), **names))
+
+
+def _public(text: str) -> str:
+    """An error that a report quotes may name the cache or the home folder."""
+    return text.replace(str(cache_dir()), "CACHE").replace(f"{Path.home()}/", "~/")
+
+
+def _source_digest() -> str:
+    files = [
+        f
+        for name in ("planner", "backends", "hybrid")
+        for f in sorted((PACKAGES / name).rglob("*.*"))
+        if f.suffix != ".pyc"
+    ]
+    listing = "".join(
+        f"{record.resource(file).digest.sha256}  {file.relative_to(PACKAGES)}\n" for file in files
+    )
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _revision() -> str | None:
+    if not (PACKAGES / ".git").exists():  # pip notes the commit that it installed from
+        origin = json.loads(importlib.metadata.distribution("hybrid").read_text("direct_url.json") or "{}")
+        revision: str | None = origin.get("vcs_info", {}).get("commit_id")
+        return revision
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = [
+            "git",
+            "-C",
+            str(PACKAGES),
+            "describe",
+            "--always",
+            "--abbrev=40",
+            "--exclude=*",
+            "--dirty=+changes",
+        ]
+        return subprocess.check_output(command, text=True).strip()
+    return None

@@ -1,0 +1,92 @@
+"""The gate: everything that must pass before a server's speed is recorded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from backends import agreement
+from backends.console import say
+from backends.runtime import Runtime
+from backends.site import Site, dry_run, open_site
+from hybrid.cert.server import Server, serving
+from hybrid.e2e import suite
+from hybrid.e2e.check import Session, require
+from hybrid.e2e.suite import Result
+from planner.choose import Planner
+from planner.errors import HybridError
+from planner.model import Model
+from planner.plan import Plan
+from planner.request import Request
+
+
+@dataclass(frozen=True)
+class Reference:
+    logits: agreement.Reference
+    abilities: Mapping[str, Result]
+
+
+def reference_plan(model: Model, plan: Plan, runtime: Runtime) -> Plan:
+    """The unmodified engine with its default kernels. On one undivided CPU, these forms use no plugin."""
+    base = Request(
+        cpu_domains=1,
+        context=plan.context,
+        slots=1,
+        speculation="off",
+        flash_attention=True,
+        packed=True,
+        kernels=False,
+    )
+    requests = (
+        replace(base, strategy="single"),
+        replace(base, strategy="pp"),
+        replace(base, strategy="overlay", experts="layers"),
+    )
+    for request in requests:
+        try:
+            found = Planner(runtime.machine, model, request, partial(dry_run, runtime)).best()
+        except HybridError:
+            continue
+        if not any(device.domain for device in found.devices):
+            return runtime.isolating(found)
+    raise HybridError(
+        f"The unmodified engine cannot hold {model.name} here, so there is no reference to check against."
+    )
+
+
+def take_reference(model: Model, plan: Plan, runtime: Runtime, scratch: Path) -> Reference:
+    say("Asking the unmodified engine what this model can do.")
+    plain = reference_plan(model, plan, runtime)
+    with open_site(_uncapped(plain), runtime) as site:
+        logits = agreement.record_reference(site, scratch / "logits")
+    with serving(plain, scratch) as server:
+        return Reference(logits, suite.abilities(Session(server.client, plan.context)))
+
+
+def _uncapped(plan: Plan) -> Plan:
+    """Logits for every token take buffers that a server, and so its plan, has no need of."""
+    return plan.but(devices=tuple(device.but(capacity_bytes=2**62) for device in plan.devices))
+
+
+def before_serving(plan: Plan, runtime: Runtime, reference: Reference) -> list[Result]:
+    """The server returns no prompt logits, so agreement is taken with its arguments before it starts."""
+    with open_site(_uncapped(plan), runtime) as site:
+        ways = (("agrees_in_batches", False), ("agrees_token_by_token", True))
+        return [
+            suite.attempt(name, "placement", partial(_agrees, site, reference.logits, way))
+            for name, way in ways
+        ]
+
+
+def _agrees(site: Site, reference: agreement.Reference, token_by_token: bool) -> str:
+    found, limit = agreement.measure(site, reference, token_by_token), reference.limit
+    detail = f"mean KL {found.mean_kl:.4f} of at most {limit.mean_kl:.4f}, "
+    detail += f"same top token {found.same_top:.1%} of at least {limit.same_top:.1%}"
+    require(reference.accepts(found), detail)
+    return detail
+
+
+def while_serving(server: Server, reference: Reference) -> list[Result]:
+    results = suite.run(Session(server.client, None), reference.abilities, lambda result: None)
+    own = (server.devices_hold_weights, server.devices_did_work, server.idle_cpu)
+    return results + [suite.attempt(check.__name__, "placement", check) for check in own]

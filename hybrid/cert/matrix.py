@@ -1,0 +1,80 @@
+"""A matrix: cells to certify one after another. Those already certified are kept, so a run resumes."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hybrid import models
+from hybrid.cert import record
+from hybrid.cert.certify import Sign, certify
+from hybrid.cert.verify import verify
+from planner.detect import detect
+from planner.errors import HybridError
+from planner.files import ANY_CASE, from_toml, read_text
+from planner.machine import Machine
+from planner.model import read_model
+from planner.placement import Strategy
+from planner.records import Record
+from planner.request import Request
+
+
+class Cell(Record):
+    model: str
+    strategy: Annotated[Strategy | None, ANY_CASE] = None
+    devices: tuple[Annotated[str, ANY_CASE], ...] = ()
+    cpu_domains: int | None = Field(default=None, ge=1)
+    ctx: int | None = Field(default=None, ge=1)
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.model.strip(), self.strategy or "auto", ",".join(self.devices))))
+
+    @property
+    def folder(self) -> str:
+        readable = re.sub(
+            r"[^\w.]+", "-", f"{Path(self.model.strip()).name} {self.strategy or 'auto'}"
+        ).strip(".-")
+        state = repr((self.label, self.cpu_domains, self.ctx))
+        return f"{readable[:80]}-{hashlib.sha256(state.encode()).hexdigest()[:6]}"
+
+    def absent(self, machine: Machine) -> list[str]:
+        present = {f"cpu:{n}" for n in range(self.cpu_domains or len(machine.cpus))}
+        return [
+            name for name in self.devices if name not in present | {gpu.id for gpu in machine.usable_gpus}
+        ]
+
+
+class Matrix(Record):
+    schema_version: Literal[1] = Field(alias="schema")
+    cells: tuple[Cell, ...] = Field(min_length=1, max_length=1000)
+
+
+def read_matrix(path: Path) -> Matrix:
+    return from_toml(Matrix, read_text(path), path)
+
+
+def run(path: Path, out: Path, quick: bool, sign: Sign | None) -> Iterator[tuple[Cell, bool, str]]:
+    """Each cell, whether all is well with it, and what became of it. A model's path starts at the matrix."""
+    machine = detect()
+    for cell in read_matrix(path).cells:
+        folder, beside = out / cell.folder, path.parent / cell.model.strip()
+        try:
+            if (folder / record.CERTIFICATE).exists():
+                yield cell, True, f"kept {verify(folder).predicate.id}"
+            elif absent := cell.absent(machine):
+                yield cell, True, f"not run: this machine has no {', '.join(absent)}"
+            else:
+                model = read_model(models.resolve(str(beside) if beside.exists() else cell.model))
+                request = Request(
+                    strategy=cell.strategy,
+                    devices=cell.devices,
+                    cpu_domains=cell.cpu_domains,
+                    context=cell.ctx,
+                )
+                yield cell, True, f"certified as {certify(model, request, folder, quick, sign).predicate.id}"
+        except HybridError as error:
+            yield cell, False, f"failed: {error.cause}"

@@ -1,0 +1,100 @@
+"""`hybrid certify` and `hybrid cert`. Their modules are imported on use, to keep `serve` quick to start."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hybrid.cli.examine import Quick
+from hybrid.cli.placement import Wishes, with_wishes
+from planner.errors import HybridError
+from planner.files import write_whole
+
+app = typer.Typer(
+    help="Verify, tabulate and compare certificates.", no_args_is_help=True, rich_markup_mode=None
+)
+Paths = Annotated[list[Path], typer.Argument(help="Certificates, or folders to search for them.")]
+
+
+@with_wishes
+def certify(
+    wishes: Wishes,
+    matrix: Annotated[
+        Path | None, typer.Option(help="Certify the cells of this file, in place of MODEL.")
+    ] = None,
+    quick: Quick = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write to. Default: under certificates/.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(help="Sign with this private key, in PEM.")] = None,
+) -> None:
+    """Run the E2E suite and, only if it passes, record a benchmark certificate."""
+    from hybrid.bench.scenarios import HEADLINE
+    from hybrid.cert import certify, signing
+    from hybrid.cert import matrix as matrices
+
+    sign = partial(signing.sign, key=signing.signer(key)) if key else None
+    if not matrix:
+        out = out or Path("certificates") / certify.next_id(Path("certificates"))
+        claims = certify.certify(*wishes.load(), out, quick, sign).predicate
+        figures, predicted = claims.measured[HEADLINE.name], claims.predicted
+        print(f"Certificate {claims.id}{' (quick)' * quick} is in {out}.")
+        for phase, name, expected in (
+            ("prefill", "prefill_tps", predicted.prefill_tps),
+            ("decode", "decode_tps_per_user", predicted.decode_tps),
+        ):
+            print(f"{phase} {figures[name].median:,.1f} tokens/s, predicted {expected:,.1f}")
+        return
+    if wishes != Wishes():
+        raise HybridError("--matrix gives the models and their placements, so it takes neither.")
+    all_well = True
+    for cell, well, outcome in matrices.run(matrix, out or Path("certificates"), quick, sign):
+        all_well &= well
+        print(f"{cell.label}: {outcome}", flush=True)
+    raise typer.Exit(0 if all_well else 1)
+
+
+@app.command()
+def verify(
+    path: Annotated[Path, typer.Argument(help="A certificate, or its folder.")],
+    key: Annotated[Path | None, typer.Option(help="Require a signature by this public key, in PEM.")] = None,
+) -> None:
+    """Recompute a certificate's digests and figures from the files beside it."""
+    from hybrid.cert.verify import verify
+
+    claims = verify(path, key).predicate
+    signature = f"It is signed by {key}." if key else "No signature was checked."
+    print(f"Certificate {claims.id} is valid. {signature}")
+
+
+@app.command()
+def report(
+    paths: Paths,
+    out: Annotated[Path, typer.Option(help="The folder for report.json, .md and .svg.")] = Path(),
+) -> None:
+    """Combine certificates into JSON, a Markdown table and an SVG chart."""
+    from hybrid.cert import results
+    from hybrid.cert.verify import collect
+
+    table = results.table(collect(paths))
+    out.mkdir(parents=True, exist_ok=True)
+    forms = {
+        "json": table.model_dump_json(indent=2),
+        "md": results.markdown(table),
+        "svg": results.chart(table),
+    }
+    for suffix, text in forms.items():
+        write_whole(out / f"report.{suffix}", text)
+    print(forms["md"], end="")
+
+
+@app.command()
+def compare(paths: Paths) -> None:
+    """Fail if a cell is over 10% below its best earlier result on the same hardware."""
+    from hybrid.cert import results
+    from hybrid.cert.verify import collect
+
+    found = list(results.regressions(collect(paths)))
+    print(*(f"{'SLOWER' if fell else 'ok':<8}{line}" for fell, line in found), sep="\n")
+    raise typer.Exit(1 if any(fell for fell, _ in found) else 0)

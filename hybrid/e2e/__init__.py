@@ -1,0 +1,1 @@
+"""The E2E suite: does a running server, ours or any other, answer correctly over HTTP?"""
