@@ -1,6 +1,5 @@
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -31,13 +30,7 @@ def test_under_a_sanitizer(runtime, tmp_path, sanitizer):
     engine, flags = runtime.selection.engine, ("-g1", f"-fsanitize={sanitizer}")
     sources = [file for part in ("plugin", "domain", "overlay") for file in (NATIVE / part).glob("*.cpp")]
     sources += [native.SOURCES / name for name in ("main.cpp", "domains.cpp", "overlay.cpp")]
-    objects = [tmp_path / f"{n}.o" for n in range(len(sources))]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        commands = [
-            native.compiler(*flags, "-c", file, "-o", made)
-            for file, made in zip(sources, objects, strict=True)
-        ]
-        list(pool.map(subprocess.check_call, commands))
+    objects = native.objects(tmp_path, [(file, *flags) for file in sources])
     program = tmp_path / "tests"
     subprocess.run([*native.compiler(*flags, *objects, "-o", program), *native.libraries(engine)], check=True)
     cpus = runtime.machine.cpus[0].cpus[:2]

@@ -5,11 +5,11 @@
 #include <memory>
 
 #include "domain/packing.h"
-#include "domain/pages.h"
 #include "domain/queue.h"
 #include "domain/snapshot.h"
 #include "plugin/config.h"
 #include "plugin/counters.h"
+#include "plugin/pages.h"
 
 namespace hybrid {
 

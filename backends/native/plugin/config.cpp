@@ -29,6 +29,10 @@ bool read_entry(std::istream& line, Config& result) {
         result.pack = false;
         return true;
     }
+    if (kind == "kernels") {
+        result.amx_first = !rest_of<std::string>(line).empty();
+        return result.kernels = true;
+    }
     if (kind == "child") {
         ChildConfig& child = result.children.emplace_back();
         return bool(line >> child.name >> child.workspace_bytes);

@@ -4,6 +4,7 @@
 //   folder PATH                           where the counters are published
 //   domain NAME NODE CAPACITY CPU...      NODE is -1 for memory from any node
 //   plain                                 domains leave their weights unpacked
+//   kernels [amx]                         our CPU kernels are on; with amx, behind the engine's for AMX
 //   child NAME WORKSPACE                  an engine device that holds experts, and its bytes for activations
 //   lead NAME                             the one domain that holds everything else, if there is one
 //   experts LAYER CHILD...                for each of the layer's experts, the number of its child
@@ -32,6 +33,7 @@ struct Config {
     std::string folder;
     std::vector<DomainConfig> domains;
     bool pack = true;
+    bool kernels = false, amx_first = false;
     std::vector<ChildConfig> children;
     std::string lead;
     std::map<int, std::vector<int>> experts;

@@ -4,6 +4,7 @@
 
 #include "domain/device.h"
 #include "domain/group.h"
+#include "kernels/hook.h"
 #include "overlay/device.h"
 #include "plugin/config.h"
 
@@ -23,6 +24,9 @@ void* function_named(ggml_backend_reg_t, const char* name) {
 }
 
 ggml_backend_reg_t new_registry() {
+#ifdef HYBRID_KERNELS
+    if (config().kernels) install_kernels(config().amx_first);
+#endif
     auto* reg = new ggml_backend_reg{GGML_BACKEND_API_VERSION, {}, new Devices};
     reg->iface.get_name = [](ggml_backend_reg_t) { return "hybrid"; };
     reg->iface.get_device_count = [](ggml_backend_reg_t self) { return devices_of(self).size(); };

@@ -130,7 +130,7 @@ class Timer {
             weights_.push_back(ggml_new_tensor_3d(pool_, ggml_type(type), std::stoi(key.at(2)),
                                                   std::stoi(key.at(3)), key[0] == "experts" ? EXPERTS : 1));
             ggml_set_name(weights_.back(),
-                          key.at(4) == "packed" ? "timed.weight" : "timed");  // see domain/packing.cpp
+                          key.at(4) != "plain" ? "timed.weight" : "timed");  // see domain/packing.cpp
         }
         pool_.allocate(backend_.get());
         ggml_backend_buffer_set_usage(pool_.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);

@@ -1,4 +1,4 @@
-#include "domain/pages.h"
+#include "plugin/pages.h"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>

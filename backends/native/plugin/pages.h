@@ -1,4 +1,4 @@
-// Memory for a domain: bound to its NUMA node, and in huge pages where the system gives them.
+// Memory for weights and caches: bound to a NUMA node, and in huge pages where the system gives them.
 #pragma once
 
 #include <cstddef>

@@ -1,0 +1,9 @@
+// Puts our kernels in front of the engine's CPU code, for its own backend and for domains alike.
+#pragma once
+
+namespace hybrid {
+
+// With `amx_first`, weights that the engine can pack for AMX are left to it.
+void install_kernels(bool amx_first);
+
+}  // namespace hybrid

@@ -1,0 +1,96 @@
+// The vector layer. Arithmetic is the compiler's own, on vector types; avx2.h and avx512.h have the rest.
+// The build sets HYBRID_LANES to 8 or 16, and HYBRID_VNNI to 0 or 1.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+#include <utility>
+
+#include "kernels/kernel.h"
+
+#if HYBRID_VNNI
+#define HYBRID_ISA vnni
+#else
+#define HYBRID_ISA basic
+#endif
+#define HYBRID_INLINE inline __attribute__((always_inline))
+// For loops over arrays that must live in registers.
+#define HYBRID_UNROLL _Pragma("GCC unroll 16")
+
+namespace hybrid::HYBRID_ISA {
+
+constexpr int LANES = HYBRID_LANES;
+constexpr bool VNNI = HYBRID_VNNI;
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(4 * LANES)));
+using Four = float __attribute__((vector_size(16)));
+
+template <typename V>
+HYBRID_INLINE V load(const void* from) {
+    V value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <typename V>
+HYBRID_INLINE void store(void* to, V value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+HYBRID_INLINE Words splat(uint32_t value) { return Words{} + value; }
+HYBRID_INLINE Floats splat(float value) { return value - Floats{}; }
+HYBRID_INLINE Floats to_floats(Words signed_values) {
+    return __builtin_convertvector(Ints(signed_values), Floats);
+}
+HYBRID_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// Keeps the compiler from regrouping a chain of integer sums, which costs more registers than there are.
+HYBRID_INLINE void pin([[maybe_unused]] Words& value) {
+#if HYBRID_LANES == 8 || defined(__AVX512F__)
+    asm("" : "+v"(value));
+#endif
+}
+
+HYBRID_INLINE float largest(__m256 values) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+    four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(four, _mm_movehdup_ps(four)));
+}
+
+// The sum of each one's lanes.
+HYBRID_INLINE Four sums(__m256 a, __m256 b, __m256 c, __m256 d) {
+    const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    const __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+    return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+}
+
+}  // namespace hybrid::HYBRID_ISA
+
+#if HYBRID_LANES == 8
+#include "kernels/avx2.h"
+#else
+#include "kernels/avx512.h"
+#endif
+
+namespace hybrid::HYBRID_ISA {
+
+HYBRID_INLINE float sum(Floats values) { return sums(values, values, values, values)[0]; }
+
+// e^x within 3 units in the last place, for x up to 88. Below -60 it is 0, so that nothing that it
+// weighs becomes a denormal number, which is slow.
+HYBRID_INLINE Floats exponential(Floats x) {
+    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    const Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+    Floats series = r * (1.0f / 720) + 1.0f / 120;
+    HYBRID_UNROLL for (const float term : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    return x < -60.0f ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+}
+
+}  // namespace hybrid::HYBRID_ISA

@@ -1,0 +1,14 @@
+// kernels PLUGIN: compares each of the plugin's kernels with a plain computation in 64-bit floats.
+#include <dlfcn.h>
+
+#include "case.h"
+
+int main(int, char** argv) {
+    void* plugin = dlopen(argv[1], RTLD_NOW);
+    if (!plugin) GGML_ABORT("%s", dlerror());
+    reinterpret_cast<void* (*)()>(dlsym(plugin, "ggml_backend_init"))();
+    test_products();
+    test_attention();
+    test_recurrent();
+    std::puts("passed");
+}
