@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell find backends tests tools -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-.PHONY: serve test lint format schema
+.PHONY: serve test lint format schema images release base-image
 
 # A GGUF file needs no converter, and so no torch. MODEL goes through the environment to stay text.
 export MODEL
@@ -26,6 +26,27 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
+# Builds both CPU images, certifies each that this processor can run, and writes the combined report.
+# IMAGE_ARGS go to `hybrid image build`, and ARGS to `hybrid certify`.
+ISAS := avx512 avx2
+images: .venv/.base
+	set -e; for isa in $(ISAS); do $(BIN)/hybrid image build --isa $$isa $(IMAGE_ARGS); done
+
+release: .venv/.convert images
+	set -e; for isa in $(ISAS); do \
+	  $(BIN)/hybrid certify --matrix certs/any-machine.toml --image hybrid:$$isa --out certs/recorded $(ARGS); \
+	done
+	$(BIN)/hybrid cert report certs/recorded --out certs
+
+# A base for machines that reach no registry. Needs mmdebstrap and Buildah.
+base-image:
+	set -e; container=$$(buildah from scratch); tar=$$(mktemp --suffix=.tar); \
+	trap 'rm -f $$tar; buildah rm $$container' EXIT; \
+	mmdebstrap --variant=apt bookworm $$tar $(MIRROR); \
+	buildah add $$container $$tar /; \
+	buildah config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin $$container; \
+	buildah commit $$container localhost/hybrid-base
+
 # After a change to the certificate.
 schema: .venv/.dev
 	$(BIN)/python -c "import json; from hybrid.cert.record import Statement; print(json.dumps(Statement.model_json_schema(), indent=1))" > certs/certificate.schema.json
@@ -39,4 +60,4 @@ EXTRAS_convert := .[convert]
 EXTRAS_dev := .[convert,dev]
 .venv/.base .venv/.convert .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '$(EXTRAS_$*)'
-	touch $@
+	touch $@ .venv/.base $(if $(filter dev,$*),.venv/.convert)

@@ -17,6 +17,7 @@ from backends.cache import cache_dir
 from backends.console import say
 from backends.engine import source
 from backends.engine.select import Selection
+from backends.remote import client
 from backends.runtime import Runtime
 from planner.detect import sysfs
 from planner.devices import Device, usable_devices
@@ -36,6 +37,7 @@ TIME_LIMIT_S = 20
 TIMED_S, MAX_KEY_S = 5, 0.08  # the rest of the limit is for filling memory and warming up
 CPU_POOL_BYTES, MAX_POOL_BYTES = 64 * MIB, 512 * MIB
 BUSY_SHARE = 0.15  # of the timed cores' time, taken by other processes
+Sort = tuple[object, ...]
 
 
 class Stored(Record):
@@ -44,13 +46,19 @@ class Stored(Record):
     seconds: dict[str, float]
 
 
-def measure(
-    runtime: Runtime, model: Model, kernels: bool, devices: Sequence[Device]
-) -> dict[tuple[object, ...], Rates]:
+def measure(runtime: Runtime, model: Model, kernels: bool, devices: Sequence[Device]) -> dict[Sort, Rates]:
     """Rates by sort of device. What cannot be timed within the limit is estimated, and said to be."""
+    keys = {device.sort: keys_for(model, device.layouts) for device in devices}
+    remote = {device.sort: device for device in devices if device.worker}
+    rates = time_here(runtime, [device for device in devices if not device.worker], keys, kernels)
+    return rates | {sort: client.rates(device, keys[sort], kernels) for sort, device in remote.items()}
+
+
+def time_here(
+    runtime: Runtime, devices: Sequence[Device], keys: Mapping[Sort, Sequence[str]], kernels: bool
+) -> dict[Sort, Rates]:
     sorts = {device.sort: device for device in reversed(devices)}
     known = {sort: _load(runtime.selection, device, kernels) for sort, device in sorts.items()}
-    keys = {sort: keys_for(model, device.layouts) for sort, device in sorts.items()}
     missing = {sort: [key for key in keys[sort] if key not in known[sort]] for sort in sorts}
     due = [sort for sort in sorts if missing[sort]]
     if due:
@@ -151,15 +159,28 @@ def _load(selection: Selection, device: Device, kernels: bool = True) -> dict[st
     return {}
 
 
+def sample(runtime: Runtime, device: Device) -> Measured | None:
+    """Times one large matrix now, and keeps nothing."""
+    keys = [
+        f"dense/Q8_0/4096/4096/{'packed' if device.is_cpu else 'plain'}/{rows}"
+        for rows in (1, DENSE_ROWS[-1])
+    ]
+    return _best(
+        _time(runtime, (device, device), plugin.kernel_lines(device.is_cpu), keys, MAX_KEY_S, TIME_LIMIT_S)
+    )
+
+
+def _best(seconds: Mapping[str, float]) -> Measured | None:
+    dense = [(key.split("/"), s) for key, s in seconds.items() if key.startswith("dense/")]
+    reading = [BYTES_PER_VALUE[key[1]] / s for key, s in dense if key[-1] == "1" and key[1] != "F32"]
+    computing = [2 * DENSE_ROWS[-1] / s for key, s in dense if key[-1] == str(DENSE_ROWS[-1])]
+    if not (reading and computing):
+        return None
+    return Measured(decode_gb_s=max(reading) / 1e9, prefill_tops=max(computing) / 1e12)
+
+
 def with_measured(selection: Selection) -> Machine:
     """The machine, with the best rates that have been timed on each device."""
-    machine, found = selection.machine, {}
-    for device in usable_devices(machine, Request()):
-        dense = [
-            (key.split("/"), s) for key, s in _load(selection, device).items() if key.startswith("dense/")
-        ]
-        reading = [BYTES_PER_VALUE[key[1]] / s for key, s in dense if key[-1] == "1" and key[1] != "F32"]
-        computing = [2 * DENSE_ROWS[-1] / s for key, s in dense if key[-1] == str(DENSE_ROWS[-1])]
-        if reading and computing:
-            found[device.id] = Measured(decode_gb_s=max(reading) / 1e9, prefill_tops=max(computing) / 1e12)
+    machine = selection.machine
+    found = {device.id: _best(_load(selection, device)) for device in usable_devices(machine, Request())}
     return machine.but(devices=tuple(device.but(measured=found.get(device.id)) for device in machine.devices))

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from backends import plugin
 from backends.worker import Worker
 from planner.detect import detect, sysfs
@@ -19,17 +17,20 @@ class Holdings:
 
     def ask_drivers(self) -> None:
         """A card holds what its driver has lost since `before`. Asking takes a while, so it is done once."""
-        if all(device.threads for device in self.worker.site.plan.devices):
+        if all(device.threads or device.worker for device in self.worker.site.plan.devices):
             return
         free = {gpu.pci_address: gpu.free_bytes for gpu in detect().gpus}
         for gpu in self.before.gpus:
-            if gpu.free_bytes is not None and (now := free.get(gpu.pci_address)) is not None:
+            if not gpu.host and gpu.free_bytes is not None and (now := free.get(gpu.pci_address)) is not None:
                 self.on_cards[gpu.id] = max(0, gpu.free_bytes - now)
 
     def plan(self) -> Plan:
         site = self.worker.site
-        devices = tuple(d.but(held_bytes=self._held(d), busy_s=self._busy_s(d)) for d in site.plan.devices)
-        domains = [device.id for device in devices if device.domain]
+        devices = tuple(
+            d if d.worker else d.but(held_bytes=self._held(d), busy_s=self._busy_s(d))
+            for d in site.plan.devices
+        )
+        domains = [device.id for device in devices if device.domain and not device.worker]
         notes = list(site.plan.notes)
         if unbound := [name for name in domains if plugin.domain_counters(site.folder, name).first_touch]:
             notes.append(
@@ -48,7 +49,7 @@ class Holdings:
     def _busy_s(self, device: PlannedDevice) -> float | None:
         if device.domain:
             return plugin.domain_counters(self.worker.site.folder, device.id).busy_ns / 1e9
-        return sum(psutil.Process(self.worker.process.pid).cpu_times()[:2]) if device.threads else None
+        return self.worker.cpu_s() if device.threads else None
 
     def save_routing(self) -> None:
         site = self.worker.site

@@ -23,14 +23,16 @@ class EngineDevice:
     computes_correctly: bool
 
 
-def ask(engine: Engine, env: Mapping[str, str], what: str, *arguments: str) -> list[list[str]]:
+def ask(
+    engine: Engine, env: Mapping[str, str], what: str, *arguments: str, limit_s: float = LIMIT_S
+) -> list[list[str]]:
     """The answer's rows. The engine also loads modules from its working folder, so that is its own."""
-    output = child.run([engine.bin / "hybrid-probe", *arguments], what, LIMIT_S, env=env, cwd=engine.bin)
+    output = child.run([engine.bin / "hybrid-probe", *arguments], what, limit_s, env=env, cwd=engine.bin)
     return [line.split("\t") for line in output.splitlines() if "\t" in line]
 
 
-def devices(engine: Engine, env: Mapping[str, str]) -> list[EngineDevice]:
-    rows = ask(engine, env, "The engine's self-test", "devices")
+def devices(engine: Engine, env: Mapping[str, str], limit_s: float = LIMIT_S) -> list[EngineDevice]:
+    rows = ask(engine, env, "The engine's self-test", "devices", limit_s=limit_s)
     return [
         EngineDevice(name, backend, description, address, int(total), int(free), correct == "1")
         for _, name, backend, description, address, total, free, correct in rows

@@ -10,7 +10,7 @@ from backends.engine.select import Selection, select
 from backends.vendors import VISIBILITY
 from backends.vendors.module import Backend
 from planner.errors import HybridError
-from planner.machine import Gpu, Isa, Machine
+from planner.machine import Cpu, Gpu, Isa, Machine
 from planner.plan import Plan
 
 # The engine's name for each backend.
@@ -35,14 +35,18 @@ class Runtime:
     clash: bool = False
     """The GPU backends work each alone, but not in one process."""
     views: dict[frozenset[str], View] = field(default_factory=dict)
+    remote: tuple[Cpu | Gpu, ...] = ()
+    """What other hosts offer."""
 
     @property
     def machine(self) -> Machine:
-        return self.selection.machine
+        own = self.selection.machine
+        return own.but(devices=own.devices + self.remote)
 
     def isolating(self, plan: Plan) -> Plan:
         """Moves cards that cannot share the worker with the plan's other cards to processes of their own."""
         backends = self.selection.backends
+        plan = plan.but(replicas=tuple(map(self.isolating, plan.replicas)))
         used = [
             backends[device.id] for device in plan.devices if device.id in backends and not device.isolated
         ]
@@ -57,7 +61,7 @@ class Runtime:
 
     def view(self, ids: Sequence[str]) -> View:
         """A view of the cards among `ids`. A runtime takes memory on every card that it can see."""
-        cards = [card for card in self.machine.usable_gpus if card.id in ids]
+        cards = [card for card in self.selection.machine.usable_gpus if card.id in ids]
         key = frozenset(card.id for card in cards)
         if key not in self.views:
             self.views[key] = _view(self.selection, cards)
@@ -81,7 +85,7 @@ def prepare(machine: Machine, isa: Isa | None = None, wanted: Sequence[Backend] 
 
 def _build_modules(selection: Selection) -> dict[Backend, HybridError]:
     failures = {}
-    for module in selection.engine.modules:
+    for module in () if selection.engine.built else selection.engine.modules:
         try:
             build_module(module, selection.machine)
         except HybridError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from backends import arguments, plugin, probe, rpc
 from backends.engine.build import Engine
+from backends.remote import client
 from backends.routing import Seating
 from backends.runtime import Runtime
 from planner.placement import Overlay
@@ -25,6 +26,8 @@ class Site:
     names: Mapping[str, str]
     placement_arguments: list[str]
     seating: Seating | None
+    helpers: tuple[rpc.Server | client.Loan, ...]
+    """The processes and hosts behind its RPC endpoints."""
 
     @property
     def server_arguments(self) -> list[str]:
@@ -40,18 +43,27 @@ def open_site(plan: Plan, runtime: Runtime) -> Iterator[Site]:
         view = runtime.view([device.id for device in local])
         names = {card: device.name for card, device in view.devices.items()}
         names |= {device.id: device.id for device in local if device.domain}
-        endpoints, remote, buffers = [], itertools.count(), dict(names)
+        helpers: list[rpc.Server | client.Loan] = []
+        remote, buffers = itertools.count(), dict(names)
         for group in rpc.groups(plan, runtime):
-            endpoints.append(stack.enter_context(rpc.serving(plan, group, runtime, folder)))
+            if group[0].worker:
+                helpers.append(stack.enter_context(client.borrowed(plan, group)))
+            else:
+                ids = [device.id for device in group]
+                helpers.append(
+                    stack.enter_context(rpc.serving(runtime, ids, plugin.cpu_lines(plan, group), folder))
+                )
             names |= {device.id: f"RPC{next(remote)}" for device in group}
-            buffers |= {device.id: f"RPC{n}[{endpoints[-1]}]" for n, device in enumerate(group)}
+            buffers |= {device.id: f"RPC{n}[{helpers[-1].endpoint}]" for n, device in enumerate(group)}
         lines, seating = plugin.cpu_lines(plan, local), None
         if isinstance(plan.placement, Overlay) and plan.placement.form == "spread":
             seating = Seating(plan.model, plan.placement)
             lines += plugin.overlay_lines(plan.placement, names, seating.seats)
         env = {**view.env, **plugin.configure(view.engine, folder, "worker", lines)}
-        placed = arguments.placement_arguments(plan, names, buffers, endpoints)
-        yield Site(plan, view.engine, folder, env, names, placed, seating)
+        if any(device.worker for device in plan.devices):
+            env["GGML_RPC_NO_COMM"] = "1"  # or the hosts would connect to each other, on further ports
+        placed = arguments.placement_arguments(plan, names, buffers, [helper.endpoint for helper in helpers])
+        yield Site(plan, view.engine, folder, env, names, placed, seating, tuple(helpers))
 
 
 def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:

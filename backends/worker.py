@@ -14,6 +14,8 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from backends import child
 from backends.site import Site
 from planner.errors import HybridError
@@ -43,32 +45,48 @@ class Worker:
             if verbose:
                 sys.stderr.write(line)
 
-    def call(self, path: str, body: Mapping[str, Any] | None = None) -> tuple[int, Any]:
-        """One blocking request, for measuring a worker that has no front."""
+    def call(
+        self, path: str, body: Mapping[str, Any] | None = None, limit_s: float = CALL_LIMIT_S
+    ) -> tuple[int, Any]:
+        """One blocking request."""
         connection = http.client.HTTPConnection("localhost")
         with closing(connection), socket.socket(socket.AF_UNIX) as connection.sock:
-            connection.sock.settimeout(CALL_LIMIT_S)
+            connection.sock.settimeout(limit_s)
             connection.sock.connect(self.socket)
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             answer = connection.getresponse()
             return answer.status, json.load(answer)
 
+    def answers(self) -> bool:
+        with suppress(OSError, ValueError, http.client.HTTPException):
+            return self.call("/health", limit_s=1)[0] == 200
+        return False
+
     def wait_until_ready(self) -> None:
-        while not (failure := self.failure()):
-            with suppress(OSError):
-                if self.call("/health")[0] == 200:
-                    return
+        while not self.answers():
+            if failure := self.failure():
+                raise failure
             time.sleep(0.05)
-        raise failure
+
+    def cpu_s(self) -> float:
+        with suppress(psutil.Error):
+            return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+        return 0
+
+    def log(self) -> str:
+        """Its last lines."""
+        return "".join(list(self._lines))
 
     def failure(self) -> HybridError | None:
-        """Why the worker has ended, if it has."""
+        """Why the worker has ended or cannot go on, if it is so."""
+        if lost := next(filter(None, (helper.failure() for helper in self.site.helpers)), None):
+            return lost
         status = self.process.poll()
         if status is None:
             return None
         self._reader.join(1)
         return HybridError(
-            f"The worker {child.ending(status)}.\n{child.last_lines(''.join(self._lines))}",
+            f"The worker {child.ending(status)}.\n{child.last_lines(self.log())}",
             "Run again with --verbose for the engine's whole log.",
         )
 

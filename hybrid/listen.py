@@ -25,14 +25,12 @@ def read_keys(key: str | None, file: Path | None) -> list[str]:
     return keys
 
 
-def listen(host: str, port: int, may_be_public: bool) -> socket.socket:
+def listen(host: str, port: int, if_public: HybridError | None, family: int = 0) -> socket.socket:
+    """Raises `if_public` for an address beyond loopback."""
     try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        if not may_be_public and not ipaddress.ip_address(address[0]).is_loopback:
-            raise HybridError(
-                f"On {host}, anyone who can reach this machine could use the model.",
-                "Set --api-key, or pass --allow-unauthenticated if the network is trusted.",
-            )
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, family, socket.SOCK_STREAM)[0]
+        if if_public and not ipaddress.ip_address(address[0]).is_loopback:
+            raise if_public
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:

@@ -54,22 +54,31 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     model, predicted = plan.model, plan.predicted
     yield f"Model   {model.name} ({model.architecture}, {format_size(model.size_bytes)})"
     yield f"Plan    {', '.join(_settings(plan))}"
-    for device in plan.devices:
-        held = device.bytes if device.held_bytes is None else device.held_bytes
-        size = f"{format_size(held)} of {format_size(device.capacity_bytes)}"
-        yield f"  {device.id:<7} [{_bar(device)}] {size}: {', '.join(_parts(plan, device))}"
+    for number, copy in enumerate((plan, *plan.replicas), start=1):
+        yield from [f"Copy {number}  {', '.join(_settings(copy))}"] * (number > 1)
+        yield from _device_lines(copy)
     load = plan.workload
-    total = f" each, {predicted.total_decode_tps:,.0f} over all users" if load.users > 1 else ""
+    copies = 1 + len(plan.replicas)
+    total = (
+        f" each, {copies * predicted.total_decode_tps:,.0f} over all users" if copies * load.users > 1 else ""
+    )
     yield (
         f"Speed   prefill {predicted.prefill_tps:,.0f} tokens/s, decode {predicted.decode_tps:,.1f}{total}, "
         f"first token after {predicted.first_token_s:.3g} s"
     )
     cached = f" ({load.cached_share:.0%} cached)" if load.cached_share else ""
     basis = "predicted from timed rates" if predicted.measured else "estimated from specifications"
-    users = f", {load.users} users" if load.users > 1 else ""
+    users = f", {load.users} users{' on each copy' * (copies > 1)}" if load.users > 1 else ""
     tokens = f"{load.prompt_tokens:,} in{cached}, {load.output_tokens:,} out"
     yield f"        {basis} for {load.name}: {tokens}{users}"
     yield from plan.notes
+
+
+def _device_lines(plan: Plan) -> Iterator[str]:
+    for device in plan.devices:
+        held = device.bytes if device.held_bytes is None else device.held_bytes
+        size = f"{format_size(held)} of {format_size(device.capacity_bytes)}"
+        yield f"  {device.id:<7} [{_bar(device)}] {size}: {', '.join(_parts(plan, device))}"
 
 
 def reason_lines(plan: Plan) -> Iterator[str]:
@@ -121,5 +130,5 @@ def _parts(plan: Plan, device: PlannedDevice) -> Iterator[str]:
         )
     if device.threads:
         yield f"{device.threads} thread{'s' if device.threads > 1 else ''}"
-    if device.isolated:
+    if device.isolated and not device.worker:
         yield "in a process of its own"

@@ -9,7 +9,7 @@ from planner.devices import host_capacity, usable_devices
 from planner.errors import HybridError
 from planner.files import read_text, validated
 from planner.machine import Machine
-from planner.model import Model
+from planner.model import Model, read_model
 from planner.placement import Overlay, Pipeline, lead_of
 from planner.plan import HOST, Plan, PlannedDevice
 from planner.request import Request
@@ -19,8 +19,25 @@ from planner.units import format_size
 def load(file: Path, model: Model) -> Plan:
     """The plan, for the model wherever its files now are."""
     plan = validated(Plan, read_text(file), file)
-    _refuse(file, list(_model_differences(plan, model)))
-    return plan.but(model=plan.model.but(files=model.files, name=model.name))
+    _refuse(file, [line for copy in (plan, *plan.replicas) for line in _model_differences(copy, model)])
+    files = plan.model.but(files=model.files, name=model.name)
+    return plan.but(model=files, replicas=tuple(copy.but(model=files) for copy in plan.replicas))
+
+
+def request_of(plan: Plan) -> Request:
+    """The options that a new plan must keep to, if it is to stand in for this one."""
+    devices = [device for copy in (plan, *plan.replicas) for device in copy.devices]
+    numbers = [int(device.id.partition(":")[2]) for device in devices if device.domain and not device.worker]
+    return Request(
+        cpu_domains=max(numbers) + 1 if len(numbers) > 1 else None,
+        memory={device.id: device.capacity_bytes for device in devices},
+        kernels=plan.kernels,
+        kv_type=plan.kv_type,
+        speculation=plan.speculation,
+        draft=read_model(plan.model.draft) if plan.model.draft else None,
+        projector=plan.model.projector,
+        embeddings=plan.embeddings,
+    )
 
 
 def confirm(file: Path, plan: Plan, runtime: Runtime) -> Plan:
@@ -29,7 +46,7 @@ def confirm(file: Path, plan: Plan, runtime: Runtime) -> Plan:
     plan = runtime.isolating(plan)
     usage = dry_run(runtime, plan)
     present = {device.id: device for device in usable_devices(machine, Request())}
-    cards = [device.id for device in plan.devices if not device.threads]
+    cards = [device.id for device in plan.devices if not device.threads or device.worker]
     on_host = [name for name in usage if name not in cards or present[name].in_host_memory]
     pools = [(name, usage[name].total, present[name].capacity_bytes) for name in cards]
     pools += [(device.id, usage[device.id].total, device.capacity_bytes) for device in plan.devices]
@@ -45,6 +62,7 @@ def confirm(file: Path, plan: Plan, runtime: Runtime) -> Plan:
     cache_bytes = min(plan.host.prompt_cache_bytes, (pools[-1][2] - pools[-1][1]) // 2)
     return plan.but(
         devices=devices,
+        replicas=tuple(confirm(file, copy, runtime) for copy in plan.replicas),
         host=plan.host.but(usage=usage.get(HOST, plan.host.usage), prompt_cache_bytes=cache_bytes),
     )
 
@@ -78,8 +96,14 @@ def _model_differences(plan: Plan, model: Model) -> Iterator[str]:
 
 
 def _device_differences(device: PlannedDevice, machine: Machine) -> Iterator[str]:
+    if device.worker:
+        if (device.id, device.name) not in ((each.id, each.name) for each in machine.devices):
+            yield f"{device.id} ({device.name}) is not offered"
+        return
     if device.threads:
-        usable = {number for cpu in machine.cpus for number in (*cpu.cpus, *cpu.efficiency_cpus)}
+        usable = {
+            number for cpu in machine.cpus if not cpu.host for number in (*cpu.cpus, *cpu.efficiency_cpus)
+        }
         if device.name != machine.processor.name:
             yield f"{device.id} was {device.name}, and is {machine.processor.name}"
         elif gone := sorted(set(device.cpus) - usable):

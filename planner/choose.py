@@ -1,5 +1,7 @@
 """Chooses a plan: search, give things up until something fits, and confirm it with a dry run."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -56,7 +58,7 @@ class Planner:
     def best(self) -> Plan:
         """Plans again with what each dry run shows, until one fits."""
         for attempt in range(MAX_DRY_RUNS):
-            outcome = self._search()
+            outcome = self.search()
             if not outcome.choices and (attempt or not self.dry_run):
                 raise explain.nothing_fits(self.job, outcome, self._fits)
             # Headers overstate some caches. Where nothing seems to fit, ask the engine before refusing.
@@ -78,12 +80,27 @@ class Planner:
 
     def runners_up(self) -> Iterator[Plan]:
         """The other plans that fit, best first. The fastest of each strategy comes before any second one."""
-        choices = self._search().choices
+        choices = self.search().choices
         firsts = {choice.placement.strategy: choice for choice in reversed(choices)}
         for choice in sorted(choices[1:], key=lambda each: firsts[each.placement.strategy] is not each):
             job = _grown(choice)
             if _fits(usage := self._usage(job, choice.placement), job):
                 yield assemble(job, choice.placement, usage)
+
+    def for_copy(self, devices: Sequence[Device], copies: int) -> "Planner":
+        """A planner for one of so many copies, with these devices and its share of the users and the host."""
+        job, part, load = self.job, copy.copy(self), self.job.request.workload
+        request = replace(job.request, devices=(), workload=load.but(users=math.ceil(load.users / copies)))
+        part.other_devices = []
+        part.job = replace(
+            job,
+            request=request,
+            settings=settings.first_settings(job.model, request),
+            devices={device.id: device for device in devices},
+            host_bytes=job.host_bytes // copies,
+            correction=Correction(job.correction.cache_scale),
+        )
+        return part
 
     def predict(self, plan: Plan) -> Prediction:
         """For this planner's workload, with a plan that was made from the same options for another."""
@@ -94,7 +111,7 @@ class Planner:
         )
         return cost.price(replace(self.job, settings=plan, devices=devices), plan.placement).prediction
 
-    def _search(self) -> Outcome:
+    def search(self) -> Outcome:
         job = self.job
         first = outcome = search(job, self.other_devices)
         short = any(reason.short_bytes for _, reason in first.refusals.values())

@@ -49,9 +49,13 @@ class Device:
         return bool(self.cpus)
 
     @property
+    def worker(self) -> str:
+        return self.id.partition("@")[2]
+
+    @property
     def sort(self) -> tuple[object, ...]:
         """Equal for devices that are as fast as each other, so that one can be timed for all."""
-        return self.kind, self.name, len(self.cpus), self.numa_node is None, self.peaks
+        return self.kind, self.name, len(self.cpus), self.numa_node is None, self.peaks, self.worker
 
 
 def host_capacity(machine: Machine) -> int:
@@ -73,11 +77,21 @@ def usable_devices(machine: Machine, request: Request) -> list[Device]:
         known[name] = replace(known[name], capacity_bytes=min(cap, known[name].capacity_bytes))
     if request.pin:
         known = {name: replace(device, whole_cpu=False) for name, device in known.items()}
-    for name in request.isolate:
+    for name in (*request.isolate, *(name for name, device in known.items() if device.worker)):
         known[name] = replace(known[name], isolated=True, whole_cpu=False)
-    return [
-        known[name] for name in dict.fromkeys((*request.devices, *request.lead) if request.devices else known)
-    ]
+    wanted = dict.fromkeys((*request.devices, *request.lead) if request.devices else known)
+    if not (left := [known[name] for name in wanted if name not in request.without]):
+        raise HybridError("No device is left.")
+    return left
+
+
+def as_offered(device: Device, machine: Machine) -> Cpu | Gpu:
+    """Its record for another host, with as much free memory as gives it the capacity that it has here."""
+    found = next(each for each in machine.devices if each.id == device.id)
+    if isinstance(found, Cpu):
+        return found.but(free_bytes=int(device.capacity_bytes / (1 - HOST_MARGIN_SHARE)), efficiency_cpus=())
+    margin = GPU_MARGIN_BYTES + int((found.memory_bytes or 0) * GPU_MARGIN_SHARE)
+    return found.but(free_bytes=device.capacity_bytes + margin, integrated=False)
 
 
 def alternatives(machine: Machine, request: Request) -> list[list[Device]]:
@@ -85,7 +99,9 @@ def alternatives(machine: Machine, request: Request) -> list[list[Device]]:
     changes = [
         [cpu.but(cpus=cpu.cpus + cpu.efficiency_cpus) for cpu in machine.cpus],
         [
-            cpu.but(cpus=cpu.cpus[: len(cpu.cpus) * 3 // 4]) if len(cpu.cpus) >= MANY_CORES else cpu
+            cpu.but(cpus=cpu.cpus[: len(cpu.cpus) * 3 // 4])
+            if len(cpu.cpus) >= MANY_CORES and not cpu.host
+            else cpu
             for cpu in machine.cpus
         ],
     ]
@@ -93,9 +109,9 @@ def alternatives(machine: Machine, request: Request) -> list[list[Device]]:
     found = [usable_devices(other, request) for other in machines]
     named = any(
         name.startswith("cpu")
-        for name in (*request.devices, *request.lead, *request.memory, *request.isolate)
+        for name in (*request.devices, *request.lead, *request.memory, *request.isolate, *request.without)
     )
-    if len(machine.cpus) > 1 and not request.cpu_domains and not named:
+    if sum(not cpu.host for cpu in machine.cpus) > 1 and not request.cpu_domains and not named:
         found.append(usable_devices(machine, replace(request, cpu_domains=1)))
     return found
 

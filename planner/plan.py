@@ -70,7 +70,12 @@ class PlannedDevice(Record):
     domain: bool = False
     """A CPU that the plugin runs as a pinned device. Otherwise a CPU is the engine's own backend."""
     isolated: bool = False
-    """It runs in a worker process of its own, reached through RPC on loopback."""
+    """It runs in a worker process of its own, reached through RPC."""
+
+    @property
+    def worker(self) -> str:
+        """The address of the `hybrid worker` that has it, if it is another host's."""
+        return self.id.partition("@")[2]
 
 
 class Host(Record):
@@ -146,6 +151,8 @@ class Plan(Settings):
     candidates: tuple[Candidate, ...] = ()
     notes: tuple[str, ...] = ()
     routing: Routing | None = None
+    replicas: tuple["Plan", ...] = ()
+    """Further copies of the model, each with its own devices and its share of the workload."""
 
     @property
     def host_device(self) -> PlannedDevice | None:

@@ -27,6 +27,10 @@ class Request:
     pin: bool = False
     memory: Mapping[str, int] = field(default_factory=dict)
     isolate: tuple[str, ...] = ()
+    workers: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    """Devices that are lost, or are another copy's."""
+    replicas: int | None = None
     context: int | None = None
     slots: int | None = None
     kv_type: KvType | None = None

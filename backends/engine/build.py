@@ -5,17 +5,18 @@ core, which depends on the CPU code; a module for each GPU backend; and our plug
 """
 
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backends.cache import exclusive
 from backends.console import say
-from backends.engine import cmake, source
+from backends.engine import cmake, prebuilt, source
 from backends.engine.cpu import CpuCode
 from backends.vendors.module import Module
 from planner.machine import Machine
@@ -59,6 +60,8 @@ class Engine:
     @property
     def bin(self) -> Path:
         """Its name changes with our own C++ source, so a running server keeps the files it started with."""
+        if home := prebuilt.folder():
+            return prebuilt.bin_folder(home, self.modules)
         return source.engine_home() / self.key / _digest(RECIPE, NATIVE) / "bin"
 
     @property
@@ -99,6 +102,24 @@ def build(engine: Engine, machine: Machine, given_source: Path | None = None) ->
     files += [build_module(module, machine) for module in engine.modules]
     _link(files, engine.bin)
     return engine
+
+
+def export(engine: Engine, machine: Machine, home: Path) -> None:
+    """Copies it to a new folder, for HYBRID_ENGINE. The subsets of its modules share their files."""
+    whole = prebuilt.bin_folder(home, engine.modules)
+    shutil.copytree(build(engine, machine).bin, whole, symlinks=True)
+    for size in range(len(engine.modules)):
+        for subset in itertools.combinations(engine.modules, size):
+            others = {module_file(module).name for module in engine.modules if module not in subset}
+            _link(
+                [file for file in whole.iterdir() if file.name not in others],
+                prebuilt.bin_folder(home, subset),
+            )
+    # The paths of the toolkits here mean nothing where it will run.
+    manifest = prebuilt.Manifest(
+        cpu=engine.cpu, modules=tuple(replace(each, options={}, env={}) for each in engine.modules)
+    )
+    (home / prebuilt.MANIFEST).write_text(manifest.model_dump_json(indent=2))
 
 
 def module_file(module: Module) -> Path:

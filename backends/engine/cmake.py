@@ -8,15 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import cmake
-import ninja
-
 from backends import child
 from backends.console import progress
 from planner.errors import HybridError
 
-CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
-NINJA = Path(ninja.BIN_DIR) / "ninja"
 CONFIGURE_LIMIT_S = 600
 
 
@@ -31,24 +26,35 @@ class Project:
 
 
 def build(project: Project, folder: Path, jobs: int) -> None:
+    import cmake  # an image has neither
+    import ninja
+
+    maker = Path(ninja.BIN_DIR) / "ninja"
     env = {**os.environ, **project.env, "NINJA_STATUS": "[%f of %t] "}
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
-        "CMAKE_MAKE_PROGRAM": str(NINJA),
+        "CMAKE_MAKE_PROGRAM": str(maker),
         **project.options,
     }
-    configure: list[str | Path] = [CMAKE, "-G", "Ninja", "-S", project.source, "-B", folder]
+    configure: list[str | Path] = [
+        Path(cmake.CMAKE_BIN_DIR) / "cmake",
+        "-G",
+        "Ninja",
+        "-S",
+        project.source,
+        "-B",
+        folder,
+    ]
     configure += [f"-D{name}={value}" for name, value in options.items()]
     # CMake remembers a failed compiler check, which would outlast its remedy.
     configured = folder / "build.ninja"
     configure += [] if configured.exists() else ["--fresh"]
     child.run(configure, f"Configuring {project.title}", CONFIGURE_LIMIT_S, project.remedy, env=env)
-    _compile(project, folder, jobs, env)
+    _compile(project, [str(maker), "-C", str(folder), f"-j{jobs}", *project.targets], folder, env)
 
 
-def _compile(project: Project, folder: Path, jobs: int, env: Mapping[str, str]) -> None:
-    command = [str(NINJA), "-C", str(folder), f"-j{jobs}", *project.targets]
+def _compile(project: Project, command: Sequence[str], folder: Path, env: Mapping[str, str]) -> None:
     log = folder / "build.log"
     with (
         log.open("w") as kept,

@@ -42,10 +42,15 @@ class CpuCode:
 
     def require_runs_on(self, processor: Processor) -> None:
         if missing := [flag for flag in self.features if flag not in processor.features]:
+            instead = f"the {processor.isa} image" if processor.isa != "native" else "an install from source"
             raise HybridError(
-                f"This processor lacks {', '.join(missing)}, so it cannot run an {self.isa} engine.",
-                f"Use the {processor.isa} build, which is the default here.",
+                f"This engine is for {self.isa}, and this processor lacks {missing[0]}: use {instead}."
             )
+
+
+def portable(isa: Isa) -> CpuCode:
+    """Code that runs on every processor of the family."""
+    return CpuCode(isa, "x86_64", AVX512 if isa == "avx512" else AVX2)
 
 
 def cpu_code(processor: Processor, isa: Isa | None = None) -> CpuCode:
@@ -60,5 +65,5 @@ def cpu_code(processor: Processor, isa: Isa | None = None) -> CpuCode:
             f"{isa} is for x86-64, and this machine is {processor.architecture}.", "Omit --isa."
         )
     if isa == "avx512":
-        return CpuCode("avx512", "x86_64", AVX512)
+        return portable("avx512")
     return CpuCode("avx2", "x86_64", (*AVX2, *(flag for flag in processor.features if flag == "avx_vnni")))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from backends.engine import prebuilt
 from backends.engine.build import Engine
 from backends.engine.cpu import cpu_code
 from backends.vendors import TOOLKITS, Toolkit
@@ -34,6 +35,7 @@ def select(
     env: Mapping[str, str] = os.environ,
 ) -> Selection:
     """`wanted` names the only backends to have, cards or no cards. `broken` names those that have failed."""
+    given = prebuilt.manifest(home) if (home := prebuilt.folder()) else None
 
     @cache
     def toolkit(backend: Backend) -> Toolkit:
@@ -41,7 +43,7 @@ def select(
             raise HybridError(f"{backend} is not among the chosen backends", "Add it to --backends.")
         if broken and backend in broken:
             raise broken[backend]
-        return TOOLKITS[backend](env)
+        return prebuilt.Toolkit.of(given, backend) if given else TOOLKITS[backend](env)
 
     backends: dict[str, Backend] = {}
     notes, ruled_out = [], []
@@ -65,5 +67,5 @@ def select(
         for backend in TOOLKITS
         if backend in (wanted or backends.values())
     ]
-    engine = Engine(cpu_code(machine.processor, isa), tuple(modules))
+    engine = Engine(given.cpu if given else cpu_code(machine.processor, isa), tuple(modules))
     return Selection(engine, machine.with_gpus(ruled_out), backends, tuple(notes))

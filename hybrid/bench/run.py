@@ -47,9 +47,10 @@ def objection(exchange: Exchange, cold_allowance: int | None, ceiling: Ceiling) 
 
 
 def _started(client: Client) -> object:
-    """Changes when a hybrid server restarts. Other servers give the time of the request instead."""
-    listed = client.call("/v1/models").json["data"][0]
-    return listed["created"] if listed.get("owned_by") == "hybrid" else None
+    """Changes when a hybrid server or one of its workers restarts."""
+    if client.listed.get("owned_by") != "hybrid":
+        return None
+    return client.call("/v1/models").json["data"][0]["created"], client.call("/status").json.get("restarts")
 
 
 def _sample(

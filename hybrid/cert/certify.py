@@ -1,11 +1,9 @@
 """Runs the gate and, only if it passes, benchmarks the same process and records a certificate."""
 
 import datetime
-import hashlib
 import importlib.metadata
 import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,9 +14,9 @@ from pathlib import Path
 from backends import calibration
 from backends.cache import cache_dir, exclusive
 from backends.console import say
-from backends.engine import source
+from backends.engine import prebuilt, source
 from backends.runtime import Runtime
-from hybrid import report
+from hybrid import provenance, report
 from hybrid.bench import run as bench
 from hybrid.bench.samples import Samples, figures
 from hybrid.bench.scenarios import HEADLINE
@@ -34,20 +32,19 @@ from planner.plan import Plan
 from planner.request import Request
 from planner.workload import WORKLOADS
 
-PACKAGES = Path(__file__).parents[2]
 SMALLEST_CONTEXT = 1024
 Sign = Callable[[str], str]
 
 
-class GateFailed(HybridError):
-    pass
-
-
-def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign | None) -> record.Statement:
+def require_vacant(out: Path) -> None:
     if (out / record.CERTIFICATE).exists():
         raise HybridError(
             f"{out} already holds a certificate, which is never overwritten.", "Choose another --out."
         )
+
+
+def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign | None) -> record.Statement:
+    require_vacant(out)
     if (
         model.embeds
         or min(request.context or model.trained_context, model.trained_context) < SMALLEST_CONTEXT
@@ -55,8 +52,12 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
         raise HybridError(
             f"A certificate needs a model that generates text, with --ctx {SMALLEST_CONTEXT} or more."
         )
+    if (request.replicas or 1) > 1 or request.workers:
+        raise HybridError(
+            "A certificate is for one copy on one host, so it takes no --replicas or --workers."
+        )
     out.mkdir(parents=True, exist_ok=True)
-    plan, runtime = plan_here(model, request)
+    plan, runtime = plan_here(model, replace(request, replicas=1))
     say("\n".join(report.plan_lines(plan)))
     samples = None
     with tempfile.TemporaryDirectory(prefix="hybrid-") as name:
@@ -67,7 +68,10 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
             results += gate.while_serving(server, reference)
             if all(result.outcome != "failed" for result in results):
                 samples = bench.run([server.client], quick)
-                plan, binaries = server.plan(), server.binaries(source.engine_home().resolve())
+                plan, binaries = (
+                    server.plan(),
+                    server.binaries((prebuilt.folder() or source.engine_home()).resolve()),
+                )
             results.append(suite.attempt("clean_exit", "placement", server.clean_exit))
     e2e = suite.Report(model=model.name, results=tuple(results))
     files = {record.E2E: _public(e2e.model_dump_json(indent=2)), record.JUNIT: _public(e2e.junit())}
@@ -77,19 +81,18 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
             record.PLAN: _without_paths(plan).model_dump_json(),
         }
     with exclusive(cache_dir() / "certificates", "recording a certificate"):
-        if (out / record.CERTIFICATE).exists():
-            raise HybridError(f"Another run has put a certificate in {out}.", "Choose another --out.")
+        require_vacant(out)
         for file, text in files.items():
             (out / file).write_text(f"{text}\n", encoding="utf-8")
         if not samples or not e2e.passed:
             failed = "\n".join(f"  {result}" for result in results if result.outcome == "failed")
-            raise GateFailed(
+            raise HybridError(
                 f"No certificate: {e2e.summary}.\n{failed}", f"The report is {out / record.E2E}."
             )
         say(f"{e2e.summary}.")
         predicate = _predicate(model, request, plan, runtime, samples, binaries, out)
         shards = (*plan.model.files, *filter(None, (plan.model.projector, plan.model.draft)))
-        return _write(
+        return write(
             record.Statement(subject=tuple(map(record.resource, shards)), predicate=predicate), out, sign
         )
 
@@ -106,7 +109,7 @@ def _predicate(
     measured = figures(samples)
     if HEADLINE.name not in measured:
         reasons = {sample.rejected for sample in samples.samples if sample.scenario == HEADLINE.name}
-        raise GateFailed(
+        raise HybridError(
             f"No certificate: every single-user sample was rejected ({'; '.join(map(str, reasons))})."
         )
     machine, engine = runtime.machine, runtime.selection.engine
@@ -126,8 +129,8 @@ def _predicate(
         quick=samples.quick,
         build=record.Build(
             version=importlib.metadata.version("hybrid"),
-            source_revision=_revision(),
-            source_sha256=_source_digest(),
+            source_revision=provenance.revision(),
+            source_sha256=provenance.source_digest(),
             engine=f"llama-cpp-python {source.VERSION}, {engine.key}",
             binaries=tuple(map(record.resource, binaries)),
             isa=engine.cpu.isa,
@@ -141,7 +144,7 @@ def _predicate(
     )
 
 
-def _write(statement: record.Statement, out: Path, sign: Sign | None) -> record.Statement:
+def write(statement: record.Statement, out: Path, sign: Sign | None) -> record.Statement:
     """The certificate comes last and by a link, so it is there whole, with its files, or not at all."""
     statement = statement.but(
         predicate=statement.predicate.but(checksum=record.checksum(statement.model_dump_json()))
@@ -179,36 +182,3 @@ def _without_paths(plan: Plan) -> Plan:
 def _public(text: str) -> str:
     """An error that a report quotes may name the cache or the home folder."""
     return text.replace(str(cache_dir()), "CACHE").replace(f"{Path.home()}/", "~/")
-
-
-def _source_digest() -> str:
-    files = [
-        f
-        for name in ("planner", "backends", "hybrid")
-        for f in sorted((PACKAGES / name).rglob("*.*"))
-        if f.suffix != ".pyc"
-    ]
-    listing = "".join(
-        f"{record.resource(file).digest.sha256}  {file.relative_to(PACKAGES)}\n" for file in files
-    )
-    return hashlib.sha256(listing.encode()).hexdigest()
-
-
-def _revision() -> str | None:
-    if not (PACKAGES / ".git").exists():  # pip notes the commit that it installed from
-        origin = json.loads(importlib.metadata.distribution("hybrid").read_text("direct_url.json") or "{}")
-        revision: str | None = origin.get("vcs_info", {}).get("commit_id")
-        return revision
-    with suppress(OSError, subprocess.CalledProcessError):
-        command = [
-            "git",
-            "-C",
-            str(PACKAGES),
-            "describe",
-            "--always",
-            "--abbrev=40",
-            "--exclude=*",
-            "--dirty=+changes",
-        ]
-        return subprocess.check_output(command, text=True).strip()
-    return None

@@ -2,24 +2,21 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hybrid import models
 from hybrid.cert import record
-from hybrid.cert.certify import Sign, certify
 from hybrid.cert.verify import verify
+from hybrid.images.tool import Image
 from planner.detect import detect
 from planner.errors import HybridError
 from planner.files import ANY_CASE, from_toml, read_text
 from planner.machine import Machine
-from planner.model import read_model
 from planner.placement import Strategy
 from planner.records import Record
-from planner.request import Request
 
 
 class Cell(Record):
@@ -27,7 +24,7 @@ class Cell(Record):
     strategy: Annotated[Strategy | None, ANY_CASE] = None
     devices: tuple[Annotated[str, ANY_CASE], ...] = ()
     cpu_domains: int | None = Field(default=None, ge=1)
-    ctx: int | None = Field(default=None, ge=1)
+    ctx: int | None = Field(default=None, ge=64)
 
     @property
     def label(self) -> str:
@@ -57,24 +54,22 @@ def read_matrix(path: Path) -> Matrix:
     return from_toml(Matrix, read_text(path), path)
 
 
-def run(path: Path, out: Path, quick: bool, sign: Sign | None) -> Iterator[tuple[Cell, bool, str]]:
+def run(
+    path: Path, out: Path, image: Image | None, certify: Callable[[Cell, Path], record.Statement]
+) -> Iterator[tuple[Cell, bool, str]]:
     """Each cell, whether all is well with it, and what became of it. A model's path starts at the matrix."""
     machine = detect()
+    lacking = ["AVX512"] if image and image.labels["hybrid.isa"] == "avx512" != machine.processor.isa else []
     for cell in read_matrix(path).cells:
-        folder, beside = out / cell.folder, path.parent / cell.model.strip()
+        folder = out / "-".join([cell.folder, *([image.digest[7:15]] if image else [])])
+        beside = path.parent / cell.model.strip()
         try:
             if (folder / record.CERTIFICATE).exists():
                 yield cell, True, f"kept {verify(folder).predicate.id}"
-            elif absent := cell.absent(machine):
+            elif absent := lacking + cell.absent(machine):
                 yield cell, True, f"not run: this machine has no {', '.join(absent)}"
             else:
-                model = read_model(models.resolve(str(beside) if beside.exists() else cell.model))
-                request = Request(
-                    strategy=cell.strategy,
-                    devices=cell.devices,
-                    cpu_domains=cell.cpu_domains,
-                    context=cell.ctx,
-                )
-                yield cell, True, f"certified as {certify(model, request, folder, quick, sign).predicate.id}"
+                made = certify(cell.but(model=str(beside)) if beside.exists() else cell, folder)
+                yield cell, True, f"certified as {made.predicate.id}"
         except HybridError as error:
             yield cell, False, f"failed: {error.cause}"

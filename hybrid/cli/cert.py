@@ -1,8 +1,9 @@
 """`hybrid certify` and `hybrid cert`. Their modules are imported on use, to keep `serve` quick to start."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +11,9 @@ from hybrid.cli.examine import Quick
 from hybrid.cli.placement import Wishes, with_wishes
 from planner.errors import HybridError
 from planner.files import write_whole
+
+if TYPE_CHECKING:
+    from hybrid.cert.record import Statement
 
 app = typer.Typer(
     help="Verify, tabulate and compare certificates.", no_args_is_help=True, rich_markup_mode=None
@@ -23,6 +27,9 @@ def certify(
     matrix: Annotated[
         Path | None, typer.Option(help="Certify the cells of this file, in place of MODEL.")
     ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="REF", help="Certify the server inside this image.")
+    ] = None,
     quick: Quick = False,
     out: Annotated[
         Path | None, typer.Option(help="The folder to write to. Default: under certificates/.")
@@ -31,13 +38,43 @@ def certify(
 ) -> None:
     """Run the E2E suite and, only if it passes, record a benchmark certificate."""
     from hybrid.bench.scenarios import HEADLINE
-    from hybrid.cert import certify, signing
+    from hybrid.cert import certify, in_image, signing
     from hybrid.cert import matrix as matrices
+    from hybrid.images.tool import Image
 
     sign = partial(signing.sign, key=signing.signer(key)) if key else None
+    found = Image.named(image) if image else None
+
+    def one(asked: Wishes, folder: Path) -> "Statement":
+        model, request = asked.load()
+        if not found:
+            return certify.certify(model, request, folder, quick, sign)
+        files = {
+            "": model.files[0],
+            "--mmproj=": request.projector,
+            "--draft=": request.draft and request.draft.files[0],
+        }
+        options = [*replace(asked, mmproj=None, draft=None).options(), *["--quick"] * quick]
+        return in_image.certify_in(
+            found, {option: file for option, file in files.items() if file}, options, folder, sign
+        )
+
+    def of_cell(cell: matrices.Cell, folder: Path) -> "Statement":
+        devices = ",".join(cell.devices)
+        return one(
+            Wishes(
+                cell.model,
+                strategy=cell.strategy,
+                devices=devices,
+                cpu_domains=cell.cpu_domains,
+                ctx=cell.ctx,
+            ),
+            folder,
+        )
+
     if not matrix:
         out = out or Path("certificates") / certify.next_id(Path("certificates"))
-        claims = certify.certify(*wishes.load(), out, quick, sign).predicate
+        claims = one(wishes, out).predicate
         figures, predicted = claims.measured[HEADLINE.name], claims.predicted
         print(f"Certificate {claims.id}{' (quick)' * quick} is in {out}.")
         for phase, name, expected in (
@@ -49,7 +86,7 @@ def certify(
     if wishes != Wishes():
         raise HybridError("--matrix gives the models and their placements, so it takes neither.")
     all_well = True
-    for cell, well, outcome in matrices.run(matrix, out or Path("certificates"), quick, sign):
+    for cell, well, outcome in matrices.run(matrix, out or Path("certificates"), found, of_cell):
         all_well &= well
         print(f"{cell.label}: {outcome}", flush=True)
     raise typer.Exit(0 if all_well else 1)

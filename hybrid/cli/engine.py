@@ -1,5 +1,6 @@
 """`hybrid engine build` and `hybrid engine info`"""
 
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,8 @@ import typer
 from backends.console import say
 from backends.engine import source as engine_source
 from backends.engine.build import build as build_engine
+from backends.engine.build import export as export_engine
+from backends.engine.cpu import portable
 from backends.engine.select import Selection, select
 from backends.runtime import prepare
 from backends.vendors import TOOLKITS
@@ -34,22 +37,29 @@ def build(
     isa: IsaOption = None,
     backends: BackendsOption = None,
     source: Annotated[Path | None, typer.Option(help=f"{engine_source.ARCHIVE}, to build offline.")] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Build for every processor of --isa, into this new folder.")
+    ] = None,
 ) -> None:
     """Compile the engine into the cache. `serve` does this on first use."""
     machine = detect()
-    selection = select(machine, isa, _backends(backends))
+    selection = select(machine, isa, parse_backends(backends))
     if source:
         engine_source.obtain(source)
+    if export:
+        if not isa:
+            raise HybridError("--export needs --isa.")
+        return export_engine(replace(selection.engine, cpu=portable(isa)), machine, export)
     if isa is None and backends is None:
         selection = prepare(machine).selection
     build_engine(selection.engine, machine)
-    _describe(selection)
+    return _describe(selection)
 
 
 @app.command()
 def info(isa: IsaOption = None, backends: BackendsOption = None, json: Json = False) -> None:
     """Say which engine this machine uses, and where it is."""
-    selection = select(detect(), isa, _backends(backends))
+    selection = select(detect(), isa, parse_backends(backends))
     if not json:
         return _describe(selection)
     engine = selection.engine
@@ -59,7 +69,7 @@ def info(isa: IsaOption = None, backends: BackendsOption = None, json: Json = Fa
     return print(dumps(facts | {"key": engine.key, "built": engine.built, "bin": str(engine.bin)}, indent=2))
 
 
-def _backends(listing: str | None) -> list[Backend] | None:
+def parse_backends(listing: str | None) -> list[Backend] | None:
     if listing is None:
         return None
     names = {name.strip().lower() for name in listing.split(",")} - {"", "cpu"}

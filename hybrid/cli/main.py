@@ -8,15 +8,25 @@ from typing import Annotated
 import typer
 
 from backends.console import say
-from hybrid.cli import cert, devices, engine, examine, plan, serve
+from hybrid.cli import cert, devices, doctor, engine, examine, image, plan, serve, worker
 from planner.errors import HybridError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve.serve, plan.plan, devices.devices, examine.e2e, examine.bench, cert.certify):
+for command in (
+    serve.serve,
+    plan.plan,
+    devices.devices,
+    doctor.doctor,
+    worker.worker,
+    examine.e2e,
+    examine.bench,
+    cert.certify,
+):
     app.command()(command)
 app.add_typer(cert.app, name="cert")
+app.add_typer(image.app, name="image")
 app.add_typer(engine.app, name="engine")
 
 
@@ -35,7 +45,21 @@ def _root(
     """Serve a GGUF model on any mix of CPUs and NVIDIA, AMD and Intel GPUs."""
 
 
+def _hide_key() -> None:
+    """Every user of the machine can read a process's arguments."""
+    words = sys.orig_argv
+    hidden = [
+        "***" if before == "--api-key" else "--api-key=***" if word.startswith("--api-key=") else word
+        for before, word in zip(["", *words], words, strict=False)
+    ]
+    if hidden != words:
+        from setproctitle import setproctitle
+
+        setproctitle(" ".join(hidden))
+
+
 def main() -> None:
+    _hide_key()
     # Leaving by an exception stops the children and removes the scratch folders on the way out.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

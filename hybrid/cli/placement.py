@@ -3,12 +3,13 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 import typer
 
+from backends.remote.client import address_of
 from hybrid import models
 from planner.errors import HybridError
 from planner.model import Model, read_model, require_projector
@@ -21,6 +22,9 @@ from planner.workload import parse_workload
 
 MAX_BATCH = 2**16
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Workers = Annotated[
+    str, typer.Option(metavar="HOST:PORT,...", help="Add the devices of `hybrid worker` there.")
+]
 
 
 def _option(help: str, **more: Any) -> Any:
@@ -55,6 +59,8 @@ class Wishes:
     pin: Annotated[bool, typer.Option("--pin", help="Run even a lone CPU as a pinned domain.")] = False
     memory: Annotated[list[str] | None, _option("Cap a device. Repeatable.", metavar="cpu:0=600MiB")] = None
     isolate: Annotated[str, _option("Run these devices in processes of their own.", metavar="DEVICES")] = ""
+    workers: Workers = ""
+    replicas: Annotated[int | None, _option("Independent copies of the model.", min=1, max=64)] = None
     ctx: Annotated[int | None, _option("Tokens of context for one request.", min=64)] = None
     parallel: Annotated[int | None, _option("Requests served at once.", min=1, max=MAX_SLOTS)] = None
     kv_type: Annotated[KvType | None, _option("Type of the KV cache.")] = None
@@ -69,6 +75,15 @@ class Wishes:
     mmproj: Annotated[str | None, _option("The projector, for images.", metavar="MODEL")] = None
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Give embeddings from any model.")] = False
 
+    def options(self) -> Iterator[str]:
+        """As they would be typed, without MODEL."""
+        for field in fields(self)[1:]:
+            name, value = field.name.replace("_", "-"), getattr(self, field.name)
+            if isinstance(value, bool) and value != field.default:
+                yield f"--{name}" if value else f"--no-{name}"
+            elif value != field.default:
+                yield from (f"--{name}={each}" for each in (value if isinstance(value, list) else [value]))
+
     def load(self) -> tuple[Model, Request]:
         """Reads the options first, since reading the models may mean downloading them."""
         if not self.model:
@@ -80,16 +95,16 @@ class Wishes:
         about_overlay = self.lead or self.lead_strategy or self.experts or cache_bytes
         if about_overlay and self.strategy not in (None, "overlay"):
             raise HybridError(f"--lead, --experts and --expert-cache are for overlay, not {self.strategy}.")
-        memory = dict(_cap(entry) for entries in self.memory or () for entry in _entries(entries))
+        memory, workers = caps(self.memory), addresses(self.workers)
         model = read_model(models.resolve(self.model))
         projector = models.resolve(self.mmproj, projector=True) if self.mmproj else None
         if projector:
             require_projector(projector)
         return model, Request(
             strategy="overlay" if about_overlay else self.strategy,
-            devices=_entries(self.devices),
+            devices=entries(self.devices),
             split=split,
-            lead=_entries(self.lead),
+            lead=entries(self.lead),
             lead_strategy=self.lead_strategy,
             experts=self.experts,
             expert_cache_bytes=cache_bytes,
@@ -99,7 +114,9 @@ class Wishes:
             cpu_domains=self.cpu_domains,
             pin=self.pin,
             memory=memory,
-            isolate=_entries(self.isolate),
+            isolate=entries(self.isolate),
+            workers=workers,
+            replicas=self.replicas,
             context=self.ctx,
             slots=self.parallel,
             kv_type=self.kv_type,
@@ -114,8 +131,16 @@ class Wishes:
         )
 
 
-def _entries(listing: str) -> tuple[str, ...]:
+def entries(listing: str) -> tuple[str, ...]:
     return tuple(entry.strip().lower() for entry in listing.split(",") if entry.strip())
+
+
+def caps(listings: list[str] | None) -> dict[str, int]:
+    return dict(_cap(entry) for listing in listings or () for entry in entries(listing))
+
+
+def addresses(listing: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(address_of, entries(listing))))
 
 
 def _cap(entry: str) -> tuple[str, int]:
@@ -127,7 +152,7 @@ def _cap(entry: str) -> tuple[str, int]:
 
 def _shares(listing: str) -> tuple[float, ...]:
     try:
-        shares: Sequence[float] = [float(entry) for entry in _entries(listing)]
+        shares: Sequence[float] = [float(entry) for entry in entries(listing)]
     except ValueError:
         shares = [math.nan]
     if shares and not (min(shares) >= 0 and 0 < sum(shares) < math.inf):

@@ -12,6 +12,7 @@ from planner.choose import Planner
 from planner.errors import HybridError
 from planner.files import write_whole
 from planner.machine_file import read_machine
+from planner.replicas import best_plan
 
 
 @with_wishes
@@ -29,6 +30,8 @@ def plan(
     """Show how a model would be placed, how fast it would be, and why."""
     if machine and tune:
         raise HybridError("--tune runs plans, so it cannot be used with --machine.")
+    if machine and wishes.workers:
+        raise HybridError("--machine gives all the devices, so it cannot be used with --workers.")
     if output and not output.absolute().parent.is_dir():
         raise HybridError(f"There is no folder {output.parent} to save the plan in.")
     if output and output.exists() and (not output.is_file() or output.suffix.lower() in (".gguf", ".toml")):
@@ -36,7 +39,7 @@ def plan(
             f"{output} is not a plan, and is left as it is.", "Give -o a name such as plan.json."
         )
     if machine:
-        chosen = Planner(read_machine(machine), *wishes.load()).best()
+        chosen = best_plan(Planner(read_machine(machine), *wishes.load()))
     else:
         chosen, _ = plan_here(*wishes.load(), tune)
     record = chosen.model_dump_json(indent=2)

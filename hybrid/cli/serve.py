@@ -1,5 +1,7 @@
 """`hybrid serve`"""
 
+import socket
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -7,11 +9,11 @@ import typer
 
 from backends import worker
 from backends.console import say
-from backends.holdings import Holdings
-from backends.site import open_site
-from hybrid import listen, report
-from hybrid.cli.placement import Wishes, with_wishes
-from hybrid.planning import plan_from, plan_here
+from backends.supervision.keeper import Keeper, Policy, kept
+from hybrid import listen, report, saved_plan
+from hybrid.cli.placement import Wishes, entries, with_wishes
+from hybrid.front.journal import Journal
+from hybrid.planning import Replanner, plan_from, plan_here
 from planner.errors import HybridError
 from planner.files import read_text
 
@@ -22,14 +24,25 @@ def serve(
     plan_file: Annotated[
         Path | None, typer.Option("--plan", help="Run a plan saved by `hybrid plan -o`.")
     ] = None,
-    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(envvar="HYBRID_HOST", help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")
+        int,
+        typer.Option(min=0, max=65535, envvar="HYBRID_PORT", help="Port to listen on; 0 takes a free one."),
     ] = 8080,
     api_key: Annotated[str | None, typer.Option(envvar="HYBRID_API_KEY", help="Require this key.")] = None,
     api_key_file: Annotated[Path | None, typer.Option(help="Require one of the keys in this file.")] = None,
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback without a key.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Without a key, also answer to this name. Repeatable."),
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Requests that may wait for a slot. More get 429.")
+    ] = 256,
+    exit_if_degraded: Annotated[
+        bool, typer.Option("--exit-if-degraded", help="Exit when a device is lost, and do not plan again.")
     ] = False,
     alias: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[
@@ -44,29 +57,40 @@ def serve(
         )
     keys = listen.read_keys(api_key, api_key_file)
     template = _template(chat_template)
-    listener = listen.listen(host, port, may_be_public=bool(keys) or allow_unauthenticated)
+    exposure = HybridError(
+        f"On {host}, anyone who can reach this machine could use the model.",
+        "Set --api-key or HYBRID_API_KEY, or pass --allow-unauthenticated if the network is trusted.",
+    )
+    listener = listen.listen(host, port, None if keys or allow_unauthenticated else exposure)
     model, request = wishes.load()
     plan, runtime = plan_from(plan_file, model) if plan_file else plan_here(model, request)
     say("\n".join(report.machine_lines(runtime.machine)))
     if not (model.has_chat_template or model.embeds or template):
         say(f"{model.name} has no chat template, so chat routes assume ChatML. Pass --chat-template FILE.")
     options = worker.Options(alias or model.name, template, verbose)
-    with open_site(plan, runtime) as site, worker.start(site, options) as running:
+    replanner, journal = (
+        Replanner(runtime, model, saved_plan.request_of(plan) if plan_file else request, plan),
+        Journal(),
+    )
+    policy = Policy(options, None if exit_if_degraded else replanner, journal.event)
+    with kept(
+        [Keeper(copy, runtime, policy, replanner.spare(copy)) for copy in (plan, *plan.replicas)]
+    ) as keepers:
         # Imported only now, so that it happens while the model loads.
         from hybrid.front import server
-        from hybrid.front.app import Service
+        from hybrid.front.access import Access
+        from hybrid.front.pool import Pool
+        from hybrid.front.service import Service
 
-        holdings = Holdings(running, runtime.machine)
+        service = Service(options.alias, not model.embeds, Pool(keepers, max_queue), journal)
 
         def announce() -> None:
-            holdings.ask_drivers()
-            say("\n".join(report.plan_lines(holdings.plan())))
+            say("\n".join(report.plan_lines(service.plan())))
             say(f"Serving {options.alias} at {listen.url(listener)}/v1")
+            journal.events.append((time.time(), "Started."))
 
-        service = Service(
-            options.alias, running.socket, holdings.plan, plan.context, not model.embeds, plan.embeddings
-        )
-        server.run(listener, running, service, keys, server.Hooks(announce, holdings.save_routing))
+        names = entries(",".join([host, socket.gethostname(), *(allow_host or ())]))
+        server.run(listener, service, Access(keys, names), announce)
 
 
 def _template(given: str | None) -> str | None:

@@ -26,7 +26,7 @@ TOOLS = [
     }
     for name, what in (("get_weather", "current weather"), ("get_time", "local time"))
 ]
-WEATHER = "What is the weather in Paris right now? Use the get_weather tool."
+WEATHER = "Weather in Paris?"
 LONG_TOKENS = 4096  # the longest prompt, where the context allows
 MAX_FULL_CONTEXT = 32_768
 CANCELLED_AT_ONCE, CANCEL_LIMIT_S = 8, 20
@@ -144,8 +144,24 @@ def json_schema(s: Session) -> None:
     require(list(answer) == ["city"] and "Paris" in answer["city"], f"it gave {answer}")
 
 
+def _asking(name: str, question: str) -> list[dict[str, Any]]:
+    """After a worked example, without which a small model calls nothing."""
+    call = {
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": name, "arguments": '{"city": "Rome"}'},
+    }
+    return [
+        {"role": "user", "content": question.replace("Paris", "Rome")},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Unknown."},
+        {"role": "assistant", "content": "It is unknown."},
+        {"role": "user", "content": question},
+    ]
+
+
 def _call(s: Session, name: str = "get_weather", question: str = WEATHER, **options: Any) -> dict[str, Any]:
-    reply = s.chat(question, tools=TOOLS, parallel_tool_calls=False, max_tokens=64, **options)
+    reply = s.chat(_asking(name, question), tools=TOOLS, parallel_tool_calls=False, max_tokens=64, **options)
     require(reply.message.get("tool_calls"), f"it called no tool, and said {reply.text[:120]!r}")
     call = reply.message["tool_calls"][0]
     require(call["function"]["name"] == name and call["id"], f"it called {call}")
@@ -169,7 +185,7 @@ def tool_call_named(s: Session) -> None:
     _call(
         s,
         "get_time",
-        "Tell me about Paris.",
+        "Time in Paris?",
         tool_choice={"type": "function", "function": {"name": "get_time"}},
     )
 
@@ -198,9 +214,7 @@ def tool_result_is_used(s: Session) -> None:
         "tool_call_id": message["tool_calls"][0]["id"],
         "content": '{"temperature": 23}',
     }
-    _require_in(
-        "23", s.chat([{"role": "user", "content": WEATHER}, message, result], tools=TOOLS, max_tokens=64)
-    )
+    _require_in("23", s.chat([*_asking("get_weather", WEATHER), message, result], tools=TOOLS, max_tokens=64))
 
 
 def _with_needle(s: Session, where: float, tokens: int) -> str:

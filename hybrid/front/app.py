@@ -1,53 +1,31 @@
 """The routes of the front."""
 
-import asyncio
 import importlib.metadata
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
+import prometheus_client
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from hybrid.front import checks, upstream
-from hybrid.front.auth import RequireKey
+from hybrid.front import checks
+from hybrid.front.access import Access, Guard
 from hybrid.front.errors import ApiError
+from hybrid.front.journal import Entry
 from hybrid.front.relay import Relay
 from hybrid.front.routes import ROUTES, Route
+from hybrid.front.service import Service
 from planner.plan import Plan
 
-HEALTH_LIMIT_S = 2
+PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-@dataclass
-class Service:
-    alias: str
-    socket: str
-    plan: Callable[[], Plan]
-    context: int
-    can_generate: bool
-    can_embed: bool
-    ready: bool = False
-
-    def require_ready(self) -> None:
-        if not self.ready:
-            raise ApiError(503, "The model is loading.")
-
-    async def worker_answers(self) -> bool:
-        try:
-            async with (
-                asyncio.timeout(HEALTH_LIMIT_S),
-                upstream.request(self.socket, "GET", "/health") as answer,
-            ):
-                return answer.status == 200
-        except OSError:
-            return False
-
-
-def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
+def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(title="hybrid", version=importlib.metadata.version("hybrid"), redoc_url=None)
     for route in ROUTES:
         relay = _relay(service, route)
@@ -55,33 +33,57 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
     _add_own_routes(app, service)
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
-    if keys:
-        app.add_middleware(RequireKey, keys=keys)
+    for path, name in PAGE.items():
+        app.get(path, include_in_schema=False)(_page_file(name))
+    app.add_middleware(Guard, access=access)
     return app
+
+
+def _page_file(name: str) -> Callable[[], Response]:
+    return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=PAGE_HEADERS)
 
 
 def _relay(service: Service, route: Route) -> Callable[[Request], Awaitable[Response]]:
     async def relay(request: Request) -> Response:
-        service.require_ready()
-        if route.generates and not service.can_generate:
-            raise ApiError(400, f"{service.alias} is an embedding model and cannot generate text.")
-        if route.path == "/v1/embeddings" and not service.can_embed:
-            raise ApiError(400, "This server gives no embeddings. Start it with --embeddings.")
-        body = checks.checked(route, await checks.read_body(request))
-        return Relay(service.socket, route.path, body)
+        entry = Entry(route.path)
+        try:
+            _require_possible(service, route)
+            body = await checks.read_body(request)
+            return Relay(service, checks.checked(route, body, len(service.pool.keepers) > 1), entry)
+        except ApiError as error:
+            entry.status = error.status
+            service.journal.record(entry)
+            return error.response(route.path, entry.id)
 
     return relay
 
 
+def _require_possible(service: Service, route: Route) -> None:
+    service.require_ready()
+    if route.generates and not service.can_generate:
+        raise ApiError(400, f"{service.alias} is an embedding model and cannot generate text.")
+    if route.path == "/v1/embeddings" and not service.pool.keepers[0].plan.embeddings:
+        raise ApiError(400, "This server gives no embeddings. Start it with --embeddings.")
+    if route.takes_slot:
+        service.pool.require_room()
+
+
 def _add_own_routes(app: FastAPI, service: Service) -> None:
     model = {"id": service.alias, "object": "model", "created": int(time.time()), "owned_by": "hybrid"}
-    model["max_model_len"] = service.context
 
-    @app.get("/health", tags=["Server"], summary="200 once the model answers; needs no key")
+    @app.get("/health", tags=["Server"], summary="200 while the model answers; needs no key")
     async def health() -> Response:
-        if service.ready and await service.worker_answers():
-            return JSONResponse({"status": "ok"})
-        return JSONResponse({"status": "unavailable" if service.ready else "loading"}, 503)
+        state = await service.health()
+        return JSONResponse({"status": state}, 200 if state in ("ok", "degraded") else 503)
+
+    @app.get("/status", tags=["Server"], summary="Load, live rates and recent events")
+    async def status() -> dict[str, Any]:
+        return await service.status()
+
+    @app.get("/metrics", tags=["Server"], summary="Prometheus metrics", response_class=Response)
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(service.journal.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/plan", tags=["Server"], summary="The placement, and what each device holds")
     async def plan() -> Plan:
@@ -90,13 +92,13 @@ def _add_own_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models", tags=["OpenAI"], summary="The model that is served")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [model | {"max_model_len": service.context}]}
 
     @app.get("/v1/models/{name:path}", tags=["OpenAI"], summary="One model")
     async def one_model(name: str) -> dict[str, Any]:
         if name != service.alias:
             raise ApiError(404, f"This server has only the model {service.alias}.", "model_not_found")
-        return model
+        return model | {"max_model_len": service.context}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

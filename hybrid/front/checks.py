@@ -1,19 +1,31 @@
 """What is refused before it reaches the worker."""
 
+import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request
 
 from hybrid.front import tool_choice
 from hybrid.front.errors import ApiError
+from hybrid.front.prefixes import prefix_of
 from hybrid.front.routes import Route
 from planner.units import MIB
 
 MAX_BODY_BYTES = 64 * MIB
+MAX_NESTING, BODY_PAUSE_S = 128, 30
 CONTENT_FIELDS = ("messages", "input", "content", "output")
 MEDIA_FIELDS = ("image_url", "source", "input_audio", "input_video", "video_url")
+
+
+@dataclass(frozen=True)
+class Checked:
+    route: Route
+    body: bytes
+    stream: bool
+    prefix: Sequence[int]
 
 
 async def read_body(request: Request) -> bytes:
@@ -21,28 +33,52 @@ async def read_body(request: Request) -> bytes:
     too_large = ApiError(413, f"The request is larger than {MAX_BODY_BYTES // MIB} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(BODY_PAUSE_S) as limit:
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+                limit.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_S)
+    except TimeoutError:
+        raise ApiError(408, f"The body paused for more than {BODY_PAUSE_S} s.") from None
     return bytes(body)
 
 
-def checked(route: Route, body: bytes) -> bytes:
-    """The body to send on."""
+def checked(route: Route, body: bytes, with_prefix: bool) -> Checked:
+    too_deep = ApiError(400, f"The body is not valid JSON of up to {MAX_NESTING} levels.")
     try:
         fields = json.loads(body)
-        links = any(link.lower().startswith(("http", "file:")) for link in _media_links(fields))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from error
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    if body.count(b"{") + body.count(b"[") > MAX_NESTING and _is_too_deep(fields):
+        raise too_deep
     if fields.get(route.required) is None:
         raise ApiError(400, f"'{route.required}' is required.")
-    if links:
+    if any(link.lower().startswith(("http", "file:")) for link in _media_links(fields)):
         raise ApiError(400, "This server does not fetch URLs. Send the image itself, as base64 data.")
-    changed = tool_choice.narrowed(route.path, fields)
-    return json.dumps(changed).encode() if changed else body
+    if changed := tool_choice.narrowed(route.path, fields):
+        body = json.dumps(changed).encode()
+    return Checked(
+        route,
+        body,
+        route.generates and fields.get("stream") is True,
+        prefix_of(fields) if with_prefix else (),
+    )
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        members = (
+            member for value in level for member in (value.values() if isinstance(value, dict) else value)
+        )
+        level = [member for member in members if isinstance(member, dict | list)]
+    return bool(level)
 
 
 def _media_links(value: Any) -> Iterator[str]:

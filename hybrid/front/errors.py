@@ -27,6 +27,7 @@ class ApiError(Exception):
     status: int
     message: str
     code: str | None = None
+    retry_after_s: int = 1
 
     @classmethod
     def from_worker(cls, status: int, body: bytes) -> "ApiError":
@@ -53,8 +54,10 @@ class ApiError(Exception):
         code = self.code or OPENAI_CODES.get(self.status)
         return {"error": {"message": self.message, "type": kind, "param": None, "code": code}}
 
-    def response(self, path: str) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status)
+    def response(self, path: str, request_id: str | None = None) -> JSONResponse:
+        headers = {"x-request-id": request_id} if request_id else {}
+        headers |= {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        headers |= {"Retry-After": str(self.retry_after_s)} if self.status in (429, 503) else {}
         return JSONResponse(self.body(path), self.status, headers)
 
     def event(self, path: str) -> bytes:

@@ -1,12 +1,17 @@
-"""Passes one request to the worker and its answer back, unparsed."""
+"""Passes a request to a worker and its answer back, unparsed. It is retried while nothing has been sent."""
 
 import asyncio
+import itertools
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from backends.supervision.keeper import Serving
 from hybrid.front import upstream
+from hybrid.front.checks import Checked
 from hybrid.front.errors import ApiError
+from hybrid.front.journal import Entry
+from hybrid.front.service import Service
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -14,13 +19,17 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 ERROR_EVENTS = (b"event: error\n", b'data: {"error":')
-WORKER_GONE = ApiError(503, "The worker is not running.")
+COMPUTE_ERROR = "Compute error"
+KEEP_ALIVE_S = 15  # proxies drop a silent connection; nginx after 60 s
+CLIENT_LEFT = 499
 
 
 class Relay(Response):
-    def __init__(self, socket: str, path: str, request_body: bytes) -> None:
+    def __init__(self, service: Service, request: Checked, entry: Entry) -> None:
         super().__init__()
-        self.socket, self.path, self.request_body = socket, path, request_body
+        self.service, self.request, self.entry, self.path = service, request, entry, request.route.path
+        self.streaming = False
+        """The headers of a stream have gone out, perhaps with nothing after them but comments."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_disconnect() -> None:
@@ -28,41 +37,102 @@ class Relay(Response):
                 pass
             answering.cancel()
 
-        async with asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(self._answer(scope, receive, send))
-            watching = tasks.create_task(until_disconnect())
-            answering.add_done_callback(lambda _: watching.cancel())
+        async def keep_alive() -> None:
+            while self.request.stream:
+                await asyncio.sleep(KEEP_ALIVE_S)
+                await self._send_events(b": keep-alive\n\n")
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.send, self.entry.status = send, CLIENT_LEFT
         try:
-            async with upstream.request(self.socket, "POST", self.path, self.request_body) as answer:
-                if answer.status == 200 and answer.is_stream:
-                    return await self._stream(answer, send)
-                body = await answer.read_all()
-            response = Response(body, media_type="application/json")
-            if answer.status != 200:
-                response = ApiError.from_worker(answer.status, body).response(self.path)
-        except OSError:
-            response = WORKER_GONE.response(self.path)
-        return await response(scope, receive, send)
+            async with asyncio.TaskGroup() as tasks:
+                answering = tasks.create_task(self._answer(scope, receive))
+                for helper in (tasks.create_task(until_disconnect()), tasks.create_task(keep_alive())):
+                    answering.add_done_callback(helper.cancel)
+        finally:
+            self.service.journal.record(self.entry)
 
-    async def _stream(self, answer: upstream.Answer, send: Send) -> None:
+    async def _answer(self, scope: Scope, receive: Receive) -> None:
+        try:
+            body = await self._until_answered()
+            response, self.entry.status = (
+                Response(body, headers={"x-request-id": self.entry.id}, media_type="application/json"),
+                200,
+            )
+            last = b""
+        except ApiError as error:
+            response, last, self.entry.status = (
+                error.response(self.path, self.entry.id),
+                error.event(self.path),
+                error.status,
+            )
+        if self.streaming:
+            await self.send({"type": "http.response.body", "body": last})
+        else:
+            await response(scope, receive, self.send)
+
+    async def _until_answered(self) -> bytes:
+        request, suspects = self.request, self.service.suspects
+        for self.entry.retries in itertools.count():
+            suspects.require_cleared(request.body)
+            async with self.service.pool.slot(
+                request.prefix, request.route.takes_slot, self.entry.retries > 0
+            ) as serving:
+                try:
+                    body = await self._ask(serving)
+                except OSError as error:
+                    serving.doubted = True
+                    if not isinstance(
+                        error, ConnectionRefusedError | FileNotFoundError
+                    ):  # it had the request
+                        suspects.accuse(request.body)
+                    if self.entry.first_s is not None:
+                        raise ApiError(500, "The worker stopped in the middle of this answer.") from error
+                else:
+                    serving.answered |= request.route.takes_slot
+                    suspects.clear(request.body)
+                    return body
+        raise AssertionError
+
+    async def _ask(self, serving: Serving) -> bytes:
+        try:
+            async with upstream.request(
+                serving.worker.socket, "POST", self.path, self.request.body
+            ) as answer:
+                if answer.status == 200 and answer.is_stream:
+                    await self._stream(answer)
+                    return b""
+                body = await answer.read_all()
+            if answer.status != 200:
+                raise ApiError.from_worker(answer.status, body)
+        except ApiError as error:
+            if not error.message.startswith(COMPUTE_ERROR):
+                raise
+            serving.fault = error.message
+            raise ConnectionAbortedError from error
+        self.entry.note(body)
+        return body
+
+    async def _stream(self, answer: upstream.Answer) -> None:
         """Forwards whole events only, so that an error event can always follow."""
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        pending, last = b"", b""
+        pending = b""
 
         async def forward(data: bytes) -> None:
             nonlocal pending
             events, separator, pending = (pending + data).rpartition(b"\n\n")
             before, between, final = events.rpartition(b"\n\n")
-            events += separator
-            if final.startswith(ERROR_EVENTS):
-                error = ApiError.from_worker(500, final.partition(b"data: ")[2])
-                events = before + between + error.event(self.path)
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            failed = final.startswith(ERROR_EVENTS)
+            events = before + between if failed else events + separator
+            if b"data:" in events:
+                self.entry.note(events, streamed=True)
+                await self._send_events(events)
+            if failed:
+                raise ApiError.from_worker(500, final.partition(b"data: ")[2])
 
-        try:
-            await answer.relay(forward)
-        except OSError:
-            last = ApiError(500, "The worker stopped in the middle of this answer.").event(self.path)
-        await send({"type": "http.response.body", "body": last})
+        await answer.relay(forward)
+
+    async def _send_events(self, events: bytes) -> None:
+        if not self.streaming:
+            self.streaming = True
+            headers = [*STREAM_HEADERS, (b"x-request-id", self.entry.id.encode())]
+            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.send({"type": "http.response.body", "body": events, "more_body": True})

@@ -16,6 +16,10 @@ class Route:
     generates: bool = False
 
     @property
+    def takes_slot(self) -> bool:
+        return self.generates or self.path == "/v1/embeddings"
+
+    @property
     def required(self) -> str:
         return next(iter(self.example))
 

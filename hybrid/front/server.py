@@ -1,43 +1,35 @@
-"""Runs the front beside its worker until either is stopped."""
+"""Runs the front beside its keepers, until it is stopped or one of them gives up."""
 
 import asyncio
 import socket
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import uvicorn
 import uvloop
 
-from backends.worker import Worker
-from hybrid.front.app import Service, create_app
+from hybrid.front.access import Access
+from hybrid.front.app import create_app
+from hybrid.front.connection import Connection
+from hybrid.front.service import Service
 
-LOADING_POLL_S, RUNNING_POLL_S = 0.02, 0.5
-SAVE_EVERY_S = 300
 SHUTDOWN_GRACE_S = 2
 KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close first
 
 
-@dataclass(frozen=True)
-class Hooks:
-    on_ready: Callable[[], None]
-    save: Callable[[], None]
-    """Called now and then once the worker is ready, and at the end."""
-
-
-def run(listener: socket.socket, worker: Worker, service: Service, keys: Sequence[str], hooks: Hooks) -> None:
-    try:
-        uvloop.run(_run(listener, worker, service, keys, hooks))
-    finally:
-        if service.ready:
-            hooks.save()
+def run(listener: socket.socket, service: Service, access: Access, announce: Callable[[], None]) -> None:
+    uvloop.run(_run(listener, service, access, announce))
+    for keeper in service.pool.keepers:
+        if keeper.fatal:
+            raise keeper.fatal
 
 
 async def _run(
-    listener: socket.socket, worker: Worker, service: Service, keys: Sequence[str], hooks: Hooks
+    listener: socket.socket, service: Service, access: Access, announce: Callable[[], None]
 ) -> None:
+    pool, loop = service.pool, asyncio.get_running_loop()
     config = uvicorn.Config(
-        create_app(service, keys),
+        create_app(service, access),
+        http=Connection,
         lifespan="off",
         log_level="error",
         ws="none",
@@ -47,29 +39,28 @@ async def _run(
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            """Ends the worker first, so that answers under way end at once with an error event."""
-            watching.cancel()
-            worker.process.kill()
+            """Ends the workers first, so that answers under way end at once with an error event."""
+            pool.closed = True
+            for keeper in pool.keepers:
+                keeper.on_change = lambda: None
+                keeper.stop()
+            pool.dispatch()
             await super().shutdown(sockets)
 
     server = Server(config)
 
-    async def watch() -> None:
-        saved = time.monotonic()
-        try:
-            while not (failure := worker.failure()):
-                if not service.ready and await service.worker_answers():
-                    await asyncio.to_thread(hooks.on_ready)
-                    service.ready = True
-                if service.ready and time.monotonic() - saved > SAVE_EVERY_S:
-                    saved = time.monotonic()
-                    await asyncio.to_thread(hooks.save)
-                await asyncio.sleep(RUNNING_POLL_S if service.ready else LOADING_POLL_S)
-            raise failure
-        finally:
+    def changed() -> None:
+        if any(keeper.fatal for keeper in pool.keepers):
             server.should_exit = True
+        elif not service.ready and all(keeper.starts for keeper in pool.keepers) and pool.serving():
+            service.ready = True
+            announce()
+        pool.dispatch()
 
-    watching = asyncio.create_task(watch())
+    def wake() -> None:
+        loop.call_soon_threadsafe(changed)
+
+    for keeper in pool.keepers:
+        keeper.on_change = wake
+    wake()
     await server.serve([listener])
-    if not watching.cancelled():
-        await watching

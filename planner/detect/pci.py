@@ -51,20 +51,40 @@ class Slot:
     def _power(self, name: str) -> list[Path]:
         return sorted(self.path.glob(f"hwmon/hwmon*/power1_{name}"))
 
+    def errors(self) -> dict[str, int]:
+        """By severity. A link's errors may be counted at either end, so every hop to the root is read."""
+        totals = {
+            "correctable": "TOTAL_ERR_COR",
+            "nonfatal": "TOTAL_ERR_NONFATAL",
+            "fatal": "TOTAL_ERR_FATAL",
+        }
+        hops = [hop for hop in (self.path, *self.path.parents) if ADDRESS.fullmatch(hop.name)]
+        counts = {
+            kind: sum(sysfs.table(hop / f"aer_dev_{kind}").get(row, 0) for hop in hops)
+            for kind, row in totals.items()
+        }
+        return {kind: count for kind, count in counts.items() if count}
+
+    def rated_link(self) -> Link | None:
+        return _link_between(self._hops()[:1], "max_link_width")
+
+    def _hops(self) -> list[Path]:
+        hops = [hop for hop in (self.path, *self.path.parents) if ADDRESS.fullmatch(hop.name)]
+        # An Arc sits behind its own switch, whose inner link reads 2.5 GT/s x1.
+        return hops[2:] if self.vendor == "xpu" and len(hops) > 3 else hops
+
     def _link(self) -> Link | None:
         """The slowest hop to the root. An idle card lowers its speed but keeps its lanes."""
-        hops = [hop for hop in (self.path, *self.path.parents) if ADDRESS.fullmatch(hop.name)]
-        if self.vendor == "xpu" and len(hops) > 3:
-            hops = hops[2:]  # an Arc sits behind its own switch, whose inner link reads 2.5 GT/s x1
+        hops = self._hops()
         # A port and the device below it are the two ends of one link.
         links = [_link_between(hops[lower : lower + 2]) for lower in range(0, len(hops), 2)]
         return min((link for link in links if link), key=lambda link: link.gb_s, default=None)
 
 
-def _link_between(ends: list[Path]) -> Link | None:
+def _link_between(ends: list[Path], lanes_file: str = "current_link_width") -> Link | None:
     speeds = [sysfs.text(end / "max_link_speed").split(" ")[0].removesuffix(".0") for end in ends]
     generations = [GENERATIONS[speed] for speed in speeds if speed in GENERATIONS]
-    widths = [width for end in ends if (width := sysfs.integer(end / "current_link_width"))]
+    widths = [width for end in ends if (width := sysfs.integer(end / lanes_file))]
     return Link(generation=min(generations), lanes=min(widths)) if generations and widths else None
 
 

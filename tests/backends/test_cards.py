@@ -2,17 +2,26 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from backends import worker
 from backends.cache import cache_dir
 from backends.engine import build
 from backends.engine.select import select
 from backends.runtime import prepare
 from backends.site import open_site
+from backends.supervision import diagnosis
+from backends.supervision.keeper import Keeper, Policy, Serving, kept
+from hybrid import doctor
+from hybrid.planning import Replanner
+from planner.model import read_model
+from planner.request import Request
 from planner.units import MIB
 from tests.support import machines, native, toolkits
-from tests.support.placing import assert_agrees, placed
+from tests.support.placing import assert_agrees, placed, plan_for
+from tests.support.serving import eventually
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +101,60 @@ def test_a_backend_that_computes_wrongly_is_reported_and_left_out(start):
     runtime, _, _ = start("tiny", STAND_IN_BROKEN="CUDA")
     nvidia, amd = runtime.machine.gpus
     assert "cuda backend finds no working card" in nvidia.unusable.cause and not amd.unusable
+
+
+@pytest.fixture
+def keeping(start, tmp_path):
+    """Starts a keeper of a model on the CUDA card. Also gives that card's fault file, and the reports."""
+    runtime, file, _ = start("tiny", STAND_IN_FAULT=str(fault := tmp_path / "fault"))
+    plan, reports = plan_for(runtime, file, devices=("cuda:0",), speculation="off"), []
+    replanner = Replanner(runtime, read_model(file), Request(speculation="off", without=("cpu:0",)), plan)
+
+    def keep(may_degrade=True):
+        policy = Policy(worker.Options("model"), replanner if may_degrade else None, reports.append)
+        return kept([Keeper(plan, runtime, policy, replanner.spare(plan))])
+
+    return keep, fault, reports
+
+
+def serving(keeper, starts):
+    return eventually(
+        lambda: keeper.starts == starts and isinstance(keeper.state, Serving) and keeper.state, 90
+    )
+
+
+def test_a_hung_driver_is_noticed_though_the_engine_says_it_is_healthy(keeping, monkeypatch):
+    keep, fault, reports = keeping
+    monkeypatch.setattr(diagnosis, "TEST_LIMIT_S", 3)
+    with keep() as (keeper,), ThreadPoolExecutor() as pool:
+        state = serving(keeper, 1)
+        fault.write_text("hangs")
+        state.requests = 1
+        pool.submit(state.worker.call, "/completion", {"prompt": "a"})
+        eventually(lambda: state.watch.overdue > 0.3)
+        assert state.worker.answers()
+        assert serving(keeper, 2).worker.site.plan.placement.devices == ["rocm:0"]
+    assert "makes no progress" in reports[0] and "DEGRADED: cuda:0 is lost" in reports[1]
+
+
+def test_a_lost_card_ends_a_server_that_may_not_degrade(keeping):
+    keep, fault, _ = keeping
+    with keep(may_degrade=False) as (keeper,):
+        state = serving(keeper, 1)
+        fault.write_text("lost")
+        state.worker.process.kill()
+        assert "cuda:0 is lost" in str(eventually(lambda: keeper.fatal))
+
+
+def test_a_failed_allocation_is_planned_around(keeping):
+    keep, fault, reports = keeping
+    fault.write_text("full")
+    with keep() as (keeper,):
+        assert "rocm:0" in serving(keeper, 1).worker.site.plan.placement.devices
+    assert any("DEGRADED: An allocation has failed" in report for report in reports)
+
+
+def test_the_doctor_tests_each_card_alone(start, box):
+    start("tiny", STAND_IN_BROKEN="CUDA")
+    levels = {finding.subject: finding.level for finding in doctor.examine(box[0])}
+    assert levels == {"engine": "ok", "cpu:0": "ok", "cuda:0": "problem", "rocm:0": "ok"}

@@ -83,9 +83,9 @@ def test_an_ability_is_required_only_if_the_reference_has_it(server):
     assert (excused.outcome, excused.detail) == ("not applicable", "the reference cannot: it forgot")
 
 
-def test_tool_calls_pass_and_fail(granite):
+def test_tool_calls_pass_and_fail(smollm):
     template = Path(__file__).parents[1] / "support/tools.jinja"
-    with serve(granite, "--ctx", 1024, "--chat-template", template) as running:
+    with serve(smollm, "--ctx", 1024, "--chat-template", template) as running:
         for name in ("tool_call_named", "tool_call_required_streamed"):
             assert result(running.url, name, strict=True).outcome == "passed"
         with faulty(running.url, **swap(rb'"tool_calls":', b'"lost":')) as url:

@@ -13,9 +13,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.serving import eventually, hybrid, serve
-
-ENDLESS = {"prompt": "1, 2, 3,", "max_tokens": 100_000, "ignore_eos": True}
+from tests.support.serving import ENDLESS, eventually, hybrid, serve
 
 
 def test_start_up_names_the_devices_the_plan_and_the_url():
@@ -59,15 +57,10 @@ def test_no_worker_outlives_the_front(shaped, number, tmp_path):
         assert number == signal.SIGKILL or not list(long.iterdir())
 
 
-def test_a_stream_ends_with_an_error_when_the_worker_dies(smollm):
-    with serve(smollm) as server:
-        stream = server.openai().completions.create(model="any", prompt="a", stream=True, extra_body=ENDLESS)
-        next(stream)
-        server.children[0].kill()
-        with pytest.raises(openai.APIError, match="worker stopped"):
-            list(stream)
-        assert server.process.wait(30) == 1
-        eventually(lambda: "SIGKILL" in server.log)
+def test_a_key_leaves_the_arguments(shaped):
+    with serve(shaped("tiny"), "--api-key", "sesame") as server:
+        assert server.openai("sesame").models.list().data
+        assert "sesame" not in f"{psutil.Process(server.process.pid).cmdline()}{server.log}"
 
 
 def test_keys(shaped, tmp_path):

@@ -2,9 +2,14 @@
 // does, and computes on the CPU. Compiled once for each vendor, with REGISTRY, ADDRESS and MASK defined.
 //
 // STAND_IN_CLASH makes it crash beside the other vendor's module; STAND_IN_BROKEN names a registry that
-// computes nothing.
+// computes nothing. While the file that STAND_IN_FAULT names exists, the CUDA card has the fault written in
+// it.
+#include <unistd.h>
+
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <string>
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
@@ -13,6 +18,12 @@ namespace {
 
 ggml_backend_dev_t cpu() { return ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0); }
 const char* name() { return REGISTRY "0"; }
+
+bool has_fault(const char* fault) {
+    std::string written;
+    if (const char* file = std::getenv("STAND_IN_FAULT")) std::ifstream(file) >> written;
+    return written == fault && !std::strcmp(REGISTRY, "CUDA");
+}
 
 ggml_backend_reg reg{GGML_BACKEND_API_VERSION, {}, nullptr};
 ggml_backend_device device{{}, &reg, nullptr};
@@ -26,6 +37,11 @@ ggml_backend_t open(ggml_backend_dev_t, const char*) {
     ggml_backend_cpu_set_n_threads(backend, 1);
     backend->guid = &guid;
     backend->device = &device;
+    static const auto compute = backend->iface.graph_compute;
+    backend->iface.graph_compute = [](ggml_backend_t self, ggml_cgraph* graph) {
+        while (has_fault("hangs")) sleep(1);
+        return has_fault("lost") ? GGML_STATUS_FAILED : compute(self, graph);
+    };
     const char* broken = std::getenv("STAND_IN_BROKEN");
     if (broken && !std::strcmp(broken, REGISTRY)) {
         backend->iface.graph_compute = [](ggml_backend_t, ggml_cgraph*) { return GGML_STATUS_SUCCESS; };
@@ -38,7 +54,8 @@ ggml_backend_t open(ggml_backend_dev_t, const char*) {
 extern "C" ggml_backend_reg_t ggml_backend_init() {
     memory.iface.get_name = [](ggml_backend_buffer_type_t) { return name(); };
     memory.iface.get_alignment = [](ggml_backend_buffer_type_t) { return size_t(64); };
-    memory.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) {
+    memory.iface.alloc_buffer = [](ggml_backend_buffer_type_t type, size_t size) -> ggml_backend_buffer_t {
+        if (has_fault("full") && size > (1 << 20)) return nullptr;
         ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
         buffer->buft = type;
         return buffer;

@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +46,7 @@ def test_as_built(passes, engine):
     passes(engine.plugin)
 
 
+@pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="libsimde-dev is not installed")
 @pytest.mark.parametrize("lanes", [8, 16], ids=["avx2", "avx512"])
 def test_emulated(passes, engine, tmp_path, lanes):
     flags = [

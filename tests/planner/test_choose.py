@@ -16,7 +16,10 @@ from planner.machine import Cpu, Gpu, Machine, Measured, Processor
 from planner.machine_file import read_machine
 from planner.model import read_model
 from planner.placement import Overlay, Pipeline, lead_of
+from planner.rates import Rates, keys_for
+from planner.replicas import best_plan
 from planner.request import Request
+from planner.specifications import estimated_rates
 from planner.units import GIB
 from planner.workload import WORKLOADS, parse_workload
 from tools import published
@@ -295,3 +298,37 @@ def test_more_hardware_is_never_slower(model, problem, extra, as_memory):
     before = best_or_none(random_box(sockets, gib, cards), model(name), workload)
     after = best_or_none(random_box(sockets, gib * (1 + as_memory), more), model(name), workload)
     assert before is None or after.predicted.workload_s <= before.predicted.workload_s * (1 + 1e-9)
+
+
+def test_many_users_get_copies_of_a_model_that_fits_several_times(model):
+    box, small = read_machine(MACHINES / "battlematrix.toml"), model(LLAMA_2)
+    alone, many = (
+        best_plan(Planner(box, small, Request(workload=WORKLOADS[name]))) for name in ("chat", "batch")
+    )
+    used = [name for copy in (many, *many.replicas) for name in copy.placement.devices]
+    assert not alone.replicas and many.replicas and len(used) == len(set(used))
+    whole = best_plan(Planner(box, small, Request(workload=WORKLOADS["batch"], replicas=1)))
+    assert not whole.replicas and many.predicted.workload_s < whole.predicted.workload_s
+    assert not best_plan(Planner(box, model(GPT_OSS), Request(workload=WORKLOADS["batch"]))).replicas
+    with pytest.raises(HybridError, match="needs 5 devices"):
+        best_plan(Planner(box, small, Request(replicas=5)))
+
+
+@pytest.mark.parametrize(("amx_s", "wanted"), [(0.3, True), (2, False)])
+def test_amx_is_left_to_the_engine_where_it_is_timed_faster(model, amx_s, wanted):
+    processor = Processor(name="", architecture="x86_64", isa="avx512", features=("amx_int8",), sockets=1)
+    small = model(LLAMA_2)
+
+    def measure(devices):
+        (device,) = {each.sort: each for each in devices}.values()
+        seconds = estimated_rates(device.peaks, keys_for(small, device.layouts)).seconds
+        return {
+            device.sort: Rates(
+                {key: s * (amx_s if "/amx/" in key else 1) for key, s in seconds.items()}, True
+            )
+        }
+
+    assert (
+        Planner(Machine(processor=processor, devices=(cpu(),)), small, Request(), None, measure).best().amx
+        == wanted
+    )

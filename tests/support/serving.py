@@ -16,6 +16,7 @@ import openai
 import psutil
 
 HYBRID = [sys.executable, "-m", "hybrid"]
+ENDLESS = {"prompt": "1, 2, 3,", "max_tokens": 100_000, "ignore_eos": True}
 
 
 def hybrid(*arguments, env=None, ok=True):

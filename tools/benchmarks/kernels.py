@@ -62,7 +62,7 @@ class Bench:
 
 
 def work_per_token(model: Model) -> Figures:
-    """Operations in prefill, which skips the head and the last feed-forward, and bytes of weights in decode."""
+    """Operations in prefill, which skips the head and the last feed-forward, and bytes read in decode."""
     used = model.experts_used / (model.experts or 1)
     mixing = [sum(count for _, count in layer.attention) for layer in model.layers]
     rest = [
@@ -99,7 +99,8 @@ def report(names: Sequence[str], benches: Mapping[str, Bench], peaks: Sequence[s
             zip(("decode", "prefill"), map(float, subprocess.check_output(peaks).split()), strict=True)
         )
 
-    peers, ratios, limits = list(benches)[2:], [], []
+    peers, ratios = list(benches)[2:], []
+    limits: list[tuple[float, float]] = []
     print("| File | Prefill: stock | ours | x | peer x | of peak ", end="")
     print("| Decode: stock | ours | x | peer x | of bandwidth |")
     print("|---" * 11 + "|")

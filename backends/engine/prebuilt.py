@@ -1,0 +1,57 @@
+"""An engine that was compiled elsewhere, as in an image. HYBRID_ENGINE names its folder.
+
+The folder has a manifest, and a folder of links for each subset of its GPU modules.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from backends.engine.cpu import CpuCode
+from backends.vendors.module import Backend, Module
+from planner.errors import HybridError
+from planner.files import read_text, validated
+from planner.machine import Gpu
+from planner.records import Record
+
+MANIFEST = "engine.json"
+
+
+class Manifest(Record):
+    cpu: CpuCode
+    modules: tuple[Module, ...]
+
+
+def folder() -> Path | None:
+    return Path(named) if (named := os.environ.get("HYBRID_ENGINE")) else None
+
+
+def manifest(home: Path) -> Manifest:
+    return validated(Manifest, read_text(home / MANIFEST), home / MANIFEST)
+
+
+def bin_folder(home: Path, modules: Iterable[Module]) -> Path:
+    return home / "+".join(["cpu", *(module.backend for module in modules)])
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """Stands for the toolkit that compiled a module."""
+
+    built: Module
+
+    @classmethod
+    def of(cls, found: Manifest, backend: Backend) -> "Toolkit":
+        for module in found.modules:
+            if module.backend == backend:
+                return cls(module)
+        raise HybridError(
+            f"this image has no {backend} backend", "Use an image built with --backends for this card."
+        )
+
+    def require_supports(self, card: Gpu) -> None:
+        """The self-test tells."""
+
+    def module(self, cards: Sequence[Gpu]) -> Module:
+        return self.built

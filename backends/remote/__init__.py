@@ -1,0 +1,1 @@
+"""Other hosts' devices: `hybrid worker` offers them, and `--workers` uses them."""

@@ -1,0 +1,94 @@
+"""`hybrid worker`'s side: describes and times this host's devices, and lends them to one front at a time."""
+
+import socket
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from backends import calibration, plugin, rpc
+from backends.cache import cache_dir
+from backends.console import say
+from backends.remote import protocol
+from backends.remote.protocol import Answer
+from backends.runtime import Runtime
+from planner.devices import Device, as_offered
+from planner.errors import HybridError
+
+HAND_OVER_S = protocol.SILENCE_S + 2  # a front that restarts may come back before its silence is noticed
+
+
+class Lender:
+    def __init__(self, runtime: Runtime, devices: Sequence[Device], listener: socket.socket) -> None:
+        self.runtime, self.devices, self.listener = (
+            runtime,
+            {device.id: device for device in devices},
+            listener,
+        )
+        self.in_use = threading.Lock()
+
+    def serve(self) -> None:
+        while True:
+            connection, (peer, _) = self.listener.accept()
+            threading.Thread(target=self._converse, args=(connection, peer), daemon=True).start()
+
+    def _converse(self, connection: socket.socket, peer: str) -> None:
+        connection.settimeout(protocol.SILENCE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with (
+            suppress(OSError, ValueError),
+            connection,
+            connection.makefile("rwb") as stream,
+            ExitStack() as loan,
+        ):
+            protocol.send(stream, protocol.version())
+            server: rpc.Server | None = None
+            while True:
+                question = protocol.QUESTION.validate_json(protocol.receive(stream))
+                try:
+                    if server and (failure := server.failure()):
+                        raise failure
+                    if isinstance(question, protocol.Lend):
+                        server = self._lend(question, peer, loan)
+                    answer = self._answer(question)
+                except HybridError as error:
+                    say(error.cause)
+                    answer = Answer(error=error.cause)
+                protocol.send(stream, answer.model_dump_json())
+
+    def _answer(self, question: protocol.Question) -> Answer:
+        if isinstance(question, protocol.Describe):
+            return Answer(
+                devices=tuple(as_offered(each, self.runtime.machine) for each in self.devices.values())
+            )
+        if isinstance(question, protocol.Time):
+            with ExitStack() as stack:
+                (device,) = self._take([question.device], stack)
+                rates = calibration.time_here(
+                    self.runtime, [device], {device.sort: question.keys}, question.kernels
+                )
+            return Answer(seconds=dict(rates[device.sort].seconds), measured=rates[device.sort].measured)
+        return Answer()
+
+    def _take(self, ids: Sequence[str], stack: ExitStack) -> list[Device]:
+        if unknown := set(ids) - set(self.devices):
+            raise HybridError(f"it does not offer {min(unknown)[:40]!r}.")
+        if not self.in_use.acquire(timeout=HAND_OVER_S):
+            raise HybridError("its devices are lent to another server.")
+        stack.callback(self.in_use.release)
+        return [self.devices[name] for name in ids]
+
+    def _lend(self, wanted: protocol.Lend, peer: str, loan: ExitStack) -> rpc.Server:
+        cpus = [device for device in self._take(wanted.devices, loan) if device.is_cpu]
+        lines = [plugin.domain_line(cpu.id, cpu.numa_node, cpu.capacity_bytes, cpu.cpus) for cpu in cpus]
+        lines += (["plain"] * (not wanted.packed) + plugin.kernel_lines(wanted.kernels)) * bool(cpus)
+        folder = Path(loan.enter_context(tempfile.TemporaryDirectory(prefix="hybrid-")))
+        host, port = self.listener.getsockname()
+        serving = rpc.serving(
+            self.runtime, wanted.devices, lines, folder, (host, port + 1), cache_dir() / "lent"
+        )
+        server = loan.enter_context(serving)
+        loan.callback(server.process.kill)  # it may be waiting for a front that has gone
+        say(f"{', '.join(wanted.devices)} lent to {peer}.")
+        return server

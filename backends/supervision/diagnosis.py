@@ -1,0 +1,60 @@
+"""Why a worker failed: a device that is lost, or memory that was not there."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from backends import child, probe
+from backends.remote import client
+from backends.runtime import Runtime
+from planner.errors import HybridError
+from planner.plan import Plan
+
+TEST_LIMIT_S = 30
+NO_MEMORY = re.compile(
+    r"^.*(out of (device |host )?memory|OutOfDeviceMemory|(failed|unable) to allocate|bad_alloc).*$",
+    re.I | re.M,
+)
+SMALLER_SHARE = 0.85
+LAST_WORDS = 20  # lines; an earlier complaint did not end the worker
+
+
+def test_device(runtime: Runtime, name: str) -> str | None:
+    """What is wrong with it, if anything. A child that sees it alone allocates and checks a product."""
+    own_id, _, worker = name.partition("@")
+    try:
+        if worker:
+            return (
+                None
+                if name in (d.id for d in client.devices_at(worker))
+                else f"{worker} no longer offers {own_id}."
+            )
+        view = runtime.view([name])
+        wanted = (
+            view.devices[name].name if name in view.devices else "CPU" if name.startswith("cpu") else None
+        )
+        found = [each for each in probe.devices(view.engine, view.env, TEST_LIMIT_S) if each.name == wanted]
+    except HybridError as error:
+        return error.cause
+    if not found:
+        return "Its driver does not list it."
+    return None if found[0].computes_correctly else "It cannot allocate memory, or computes wrong results."
+
+
+def lost_devices(runtime: Runtime, names: Sequence[str]) -> dict[str, str]:
+    """This host's CPUs are not tested: nothing could be done without them."""
+    tested = [name for name in names if "@" in name or not name.startswith("cpu")]
+    with ThreadPoolExecutor(max(1, len(tested))) as pool:
+        faults = pool.map(lambda name: test_device(runtime, name), tested)
+        return {name: fault for name, fault in zip(tested, faults, strict=True) if fault}
+
+
+def smaller_caps(plan: Plan, names: dict[str, str], log: str) -> dict[str, int]:
+    """After a failed allocation, less than the plan took: of the devices that the log names, or of all."""
+    complaints = " ".join(found[0] for found in NO_MEMORY.finditer(child.last_lines(log, LAST_WORDS)))
+    named = [
+        device
+        for device in plan.devices
+        if re.search(rf"\b{re.escape(names.get(device.id, 'CPU'))}\b", complaints)
+    ]
+    return {device.id: int(device.bytes * SMALLER_SHARE) for device in named or plan.devices if complaints}

@@ -1,0 +1,229 @@
+"""Keeps one copy of the model serving, on a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from backends import child, worker
+from backends.holdings import Holdings
+from backends.runtime import Runtime
+from backends.site import open_site
+from backends.supervision import diagnosis
+from backends.supervision.stalls import Watch
+from planner.errors import HybridError
+from planner.plan import Plan
+
+LOADING_POLL_S, POLL_S, LOOK_EVERY_S = 0.02, 0.25, 1
+FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30
+SAVE_EVERY_S = 300
+MAX_FIRST_ATTEMPTS = 6
+# Loading this slowly, in bytes a second, has stopped. A slow link or disk is several times faster.
+SLOWEST_LOADING, SHORTEST_LOADING_S = 2e6, 120
+
+
+@dataclass(frozen=True)
+class Loading:
+    pass
+
+
+@dataclass
+class Serving:
+    """The front writes the last four fields, and the keeper reads them."""
+
+    worker: worker.Worker
+    holdings: Holdings
+    watch: Watch
+    requests: int = 0
+    answered: bool = False
+    doubted: bool = False
+    """A connection to it has broken. It gets no requests until the keeper has looked."""
+    fault: str | None = None
+    """It has reported that it cannot compute."""
+
+
+@dataclass(frozen=True)
+class Down:
+    reason: str
+    has_plan: bool = True
+
+
+State = Loading | Serving | Down
+
+
+@dataclass(frozen=True)
+class Policy:
+    options: worker.Options
+    replan: Callable[[Plan, Sequence[str], Mapping[str, int]], Plan] | None
+    """Another plan, without these devices and within these caps. None forbids running degraded."""
+    report: Callable[[str], None]
+
+
+class Keeper:
+    def __init__(self, plan: Plan, runtime: Runtime, policy: Policy, spare: Sequence[str]) -> None:
+        """`spare` are the devices that this copy may use, its own among them."""
+        self.first_plan = self.plan = plan
+        self.runtime, self.policy, self.spare = runtime, policy, spare
+        self.state: State = Loading()
+        self.starts = 0
+        self.fatal: BaseException | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._caps: dict[str, int] = {}
+        self._patience = 1.0
+        self._stopping = threading.Event()
+        self._worker: worker.Worker | None = None
+        # The kernel ends a child with the thread that started it, so one thread starts them all.
+        self.thread = threading.Thread(target=self._run, daemon=True)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if running := self._worker:
+            running.process.kill()
+
+    def _become(self, state: State) -> None:
+        self.state = state
+        self.on_change()
+
+    def _run(self) -> None:
+        try:
+            self._keep()
+        except BaseException as error:
+            self.fatal = error
+            self._become(Down(str(error), has_plan=False))
+
+    def _keep(self) -> None:
+        failures = 0
+        while not self._stopping.is_set():
+            failure, caps, answered = self._serve()
+            if self._stopping.is_set():
+                return
+            failures = 1 if answered else failures + 1
+            if self.starts:  # at the first start it is the error that ends the server
+                self.policy.report(failure.cause)
+            while not self._stopping.is_set() and not self._recover(failure, caps, failures):
+                failures += 1
+                self._back_off(failures)
+            self._back_off(failures)
+
+    def _back_off(self, failures: int) -> None:
+        if failures > 1:
+            self._stopping.wait(min(LONGEST_BACK_OFF_S, FIRST_BACK_OFF_S * 2 ** min(failures - 2, 16)))
+
+    def _serve(self) -> tuple[HybridError, dict[str, int], bool]:
+        """One worker's life: why it ended, the caps that it shows to be needed, and whether it was of use."""
+        self._become(Loading())
+        try:
+            with (
+                open_site(self.plan, self.runtime) as site,
+                worker.start(site, self.policy.options) as running,
+            ):
+                self._worker = running
+                serving = Serving(
+                    running, Holdings(running, self.runtime.machine), Watch(running, self._patience)
+                )
+                failure = self._load(running) or self._attend(serving)
+                self._become(Down(failure.cause))
+                running.process.kill()
+                caps = diagnosis.smaller_caps(
+                    self.plan, dict(site.names), f"{running.log()}\n{failure.cause}"
+                )
+                return failure, caps, serving.answered
+        except HybridError as error:
+            self._become(Down(error.cause))
+            return error, {}, False
+
+    def _load(self, running: worker.Worker) -> HybridError | None:
+        limit_s = SHORTEST_LOADING_S + self.plan.model.size_bytes / SLOWEST_LOADING
+        deadline = time.monotonic() + limit_s
+        while not running.answers():
+            if failure := running.failure():
+                return failure
+            if self._stopping.wait(LOADING_POLL_S) or time.monotonic() > deadline:
+                return HybridError(f"The worker did not load the model within {limit_s:.0f} s.")
+        return None
+
+    def _attend(self, serving: Serving) -> HybridError:
+        serving.holdings.ask_drivers()
+        self.starts += 1
+        self._become(serving)
+        if self.starts > 1:
+            self.policy.report(
+                f"Serving again, as {self.plan.strategy} on {', '.join(self.plan.placement.devices)}."
+            )
+        saved = looked = time.monotonic()
+        try:
+            while not self._stopping.wait(POLL_S):
+                now, doubted = time.monotonic(), serving.doubted
+                if failure := serving.worker.failure():
+                    return failure
+                if serving.fault:
+                    return HybridError(f"The worker cannot compute: {serving.fault}")
+                if not serving.requests and not doubted:
+                    serving.watch.rest()
+                elif now - looked >= LOOK_EVERY_S:
+                    looked = now
+                    serving.watch.look()
+                if serving.watch.overdue >= 1:
+                    self._patience *= 1 if serving.answered else 2  # the prediction may be what is wrong
+                    return HybridError("The worker has work and makes no progress.")
+                if doubted and serving.worker.answers():
+                    serving.doubted = False
+                    self.on_change()
+                if now - saved > SAVE_EVERY_S:
+                    saved = now
+                    serving.holdings.save_routing()
+            return HybridError("The server is stopping.")
+        finally:
+            serving.holdings.save_routing()
+
+    def _recover(self, failure: HybridError, caps: Mapping[str, int], failures: int) -> bool:
+        """Chooses the next plan. False if there is none for now."""
+        lost = diagnosis.lost_devices(self.runtime, self.spare)
+        self._caps |= caps
+        missing = {
+            name: why
+            for name, why in lost.items()
+            if name in (*self.first_plan.placement.devices, *self.plan.placement.devices)
+        }
+        if not self.starts and (not (missing or caps) or failures >= MAX_FIRST_ATTEMPTS):
+            raise failure
+        if not (missing or self._caps):
+            self.plan = self.first_plan
+            return True
+        causes = (
+            " ".join(f"{name} is lost: {why}" for name, why in missing.items()) or "An allocation has failed."
+        )
+        if not self.policy.replan:
+            raise HybridError(causes, "--exit-if-degraded forbids going on with another plan.")
+        try:
+            plan = self.policy.replan(self.first_plan, list(lost), self._caps)
+        except HybridError as error:
+            if not self.starts:
+                raise HybridError(f"{failure.cause}\n{error.cause}", error.remedy) from error
+            down = Down(f"{causes} {error.cause}", has_plan=False)
+            if down != self.state:
+                self.policy.report(f"NOT SERVING: {down.reason}")
+            self._caps.clear()  # the memory may come back
+            self._become(down)
+            return False
+        self.plan = plan.but(notes=(*plan.notes, f"DEGRADED: {causes}"))
+        now, before = plan.predicted.decode_tps, self.first_plan.predicted.decode_tps
+        change = (
+            f"{plan.context:,} tokens of context, and should decode {now:,.1f} tokens/s, not {before:,.1f}"
+        )
+        self.policy.report(f"DEGRADED: {causes} The new plan has {change}.")
+        return True
+
+
+@contextmanager
+def kept(keepers: Sequence[Keeper]) -> Iterator[Sequence[Keeper]]:
+    for keeper in keepers:
+        keeper.thread.start()
+    try:
+        yield keepers
+    finally:
+        for keeper in keepers:
+            keeper.stop()
+        for keeper in keepers:
+            keeper.thread.join(2 * child.GRACE_S)

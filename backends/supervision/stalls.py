@@ -1,0 +1,68 @@
+"""Tells a worker that is slow from one that has stopped. The engine reports good health in both cases."""
+
+import http.client
+import time
+from contextlib import suppress
+from typing import Any
+
+from backends.worker import Worker
+from planner.plan import Plan
+
+STALL_S = 7  # with the looks before and after, a stall is noticed within 10 s
+ANSWER_LIMIT_S = 1
+BATCH_TIMES = 4
+IMAGE_S = 300  # the engine counts nothing while it encodes an image, and the planner does not price that
+ASLEEP_CPU_S = 0.05
+
+
+def limit_s(plan: Plan, slots: list[dict[str, Any]] | None) -> float:
+    """The engine's counters move once a batch. Its time grows with the context beyond the predicted one."""
+    working = [slot for slot in slots or () if slot["is_processing"]]
+    depth = max((slot.get("n_prompt_tokens", 0) for slot in working), default=plan.context)
+    deeper = max(1, depth / plan.workload.prompt_tokens)
+    if working and all(_generated(slot) for slot in working):
+        return max(
+            STALL_S, BATCH_TIMES * deeper * len(working) * (1 + plan.draft_tokens) / plan.predicted.decode_tps
+        )
+    batch_s = deeper * min(plan.batch, plan.context * plan.slots) / plan.predicted.prefill_tps
+    return max(STALL_S, BATCH_TIMES * batch_s, IMAGE_S if plan.model.projector else 0)
+
+
+def _generated(slot: dict[str, Any]) -> int:
+    return sum(token["n_decoded"] for token in slot.get("next_token", ()))
+
+
+class Watch:
+    def __init__(self, worker: Worker, patience: float) -> None:
+        """`patience` multiplies the limits that come from predictions."""
+        self.worker, self.patience = worker, patience
+        self.overdue = 0.0
+        """The time without progress, as a share of what is allowed."""
+        self._marks: object = None
+        self.rest()
+
+    def rest(self) -> None:
+        self.overdue, self._moved_at, self._cpu_s = 0, time.monotonic(), self.worker.cpu_s()
+
+    def look(self) -> None:
+        """Call about once a second while the worker has requests."""
+        slots = None
+        with suppress(OSError, ValueError, http.client.HTTPException):
+            status, answer = self.worker.call("/slots", limit_s=ANSWER_LIMIT_S)
+            slots = answer if status == 200 else None
+        if slots is not None:
+            marks = [
+                (s.get("id_task"), s.get("n_prompt_tokens_processed"), _generated(s))
+                for s in slots
+                if s["is_processing"]
+            ]
+            if not marks or marks != self._marks:
+                self._marks = marks
+                return self.rest()
+        # A worker that neither answers nor computes is not in a long batch.
+        asleep = slots is None and self.worker.cpu_s() - self._cpu_s < ASLEEP_CPU_S
+        if slots is None and not asleep:
+            self._cpu_s = self.worker.cpu_s()
+        allowed_s = STALL_S if asleep else self.patience * limit_s(self.worker.site.plan, slots)
+        self.overdue = (time.monotonic() - self._moved_at) / allowed_s
+        return None

@@ -1,0 +1,46 @@
+"""`hybrid worker`"""
+
+import socket
+from typing import Annotated
+
+import typer
+
+from backends.console import say
+from backends.remote.protocol import DEFAULT_PORT
+from hybrid import listen
+from hybrid.cli.placement import caps, entries
+from hybrid.planning import prepared
+from planner.detect import detect
+from planner.devices import usable_devices
+from planner.errors import HybridError
+from planner.request import Request
+from planner.units import format_size
+
+
+def worker(
+    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=1, max=65534, help="Port to listen on. RPC takes the next.")
+    ] = DEFAULT_PORT,
+    trusted_network: Annotated[
+        bool, typer.Option("--trusted-network", help="Listen beyond loopback. There is no authentication.")
+    ] = False,
+    devices: Annotated[str, typer.Option(metavar="cuda:0,cpu:0", help="Offer only these devices.")] = "",
+    memory: Annotated[
+        list[str] | None, typer.Option(metavar="cpu:0=600MiB", help="Cap a device. Repeatable.")
+    ] = None,
+) -> None:
+    """Offer this host's devices to a server that is started with --workers."""
+    from backends.remote.lender import Lender
+
+    request = Request(devices=entries(devices), memory=caps(memory), pin=True)
+    exposure = HybridError(
+        f"On {host}, anyone who can reach this machine could run code on it: RPC has no authentication.",
+        "Use a private network such as WireGuard (docs/hosts.md), and pass --trusted-network.",
+    )
+    listener = listen.listen(host, port, None if trusted_network else exposure, socket.AF_INET)
+    runtime = prepared(detect(), ())
+    offered = usable_devices(runtime.machine, request)
+    listing = ", ".join(f"{device.id} ({format_size(device.capacity_bytes)})" for device in offered)
+    say(f"Offering {listing} at {host}:{port}")
+    Lender(runtime, offered, listener).serve()

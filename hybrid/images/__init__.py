@@ -1,0 +1,1 @@
+"""Container images: building them, and running a command in one."""
