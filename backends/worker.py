@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -23,6 +24,10 @@ from planner.errors import HybridError
 SOCKET = "worker.sock"
 KEPT_LINES = 200
 CALL_LIMIT_S = 3600
+# Warnings and the HTTP server's lines, with any that continue them, may quote a prompt.
+ABOUT_REQUESTS = re.compile(
+    r"^[\d.]+ (W|. srv) .*(\n(?![\d.]+ [A-Z] |\S+:\d+: |terminate ).*)*", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Options:
 class Worker:
     def __init__(self, site: Site, process: "subprocess.Popen[str]", address: str, verbose: bool) -> None:
         self.site, self.process, self.socket = site, process, address
+        self._has_loaded = False
         self._lines: deque[str] = deque(maxlen=KEPT_LINES)
         self._reader = threading.Thread(target=self._read_log, args=(verbose,), daemon=True)
         self._reader.start()
@@ -59,7 +65,9 @@ class Worker:
 
     def answers(self) -> bool:
         with suppress(OSError, ValueError, http.client.HTTPException):
-            return self.call("/health", limit_s=1)[0] == 200
+            healthy = self.call("/health", limit_s=1)[0] == 200
+            self._has_loaded |= healthy
+            return healthy
         return False
 
     def wait_until_ready(self) -> None:
@@ -85,8 +93,9 @@ class Worker:
         if status is None:
             return None
         self._reader.join(1)
+        words = ABOUT_REQUESTS.sub("", self.log()) if self._has_loaded else self.log()
         return HybridError(
-            f"The worker {child.ending(status)}.\n{child.last_lines(self.log())}",
+            f"The worker {child.ending(status)}.\n{child.last_lines(words)}".strip(),
             "Run again with --verbose for the engine's whole log.",
         )
 

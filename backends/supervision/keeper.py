@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from backends import child, worker
 from backends.holdings import Holdings
-from backends.runtime import Runtime
 from backends.site import open_site
 from backends.supervision import diagnosis
+from backends.supervision.recovery import NoPlan, Recovery
 from backends.supervision.stalls import Watch
 from planner.errors import HybridError
-from planner.plan import Plan
 
 LOADING_POLL_S, POLL_S, LOOK_EVERY_S = 0.02, 0.25, 1
 FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30
@@ -52,29 +51,23 @@ class Down:
 State = Loading | Serving | Down
 
 
-@dataclass(frozen=True)
-class Policy:
-    options: worker.Options
-    replan: Callable[[Plan, Sequence[str], Mapping[str, int]], Plan] | None
-    """Another plan, without these devices and within these caps. None forbids running degraded."""
-    report: Callable[[str], None]
-
-
 class Keeper:
-    def __init__(self, plan: Plan, runtime: Runtime, policy: Policy, spare: Sequence[str]) -> None:
-        """`spare` are the devices that this copy may use, its own among them."""
-        self.first_plan = self.plan = plan
-        self.runtime, self.policy, self.spare = runtime, policy, spare
+    def __init__(self, recovery: Recovery, options: worker.Options, report: Callable[[str], None]) -> None:
+        self.recovery, self.options, self.report = recovery, options, report
+        self.plan, self.runtime = recovery.first_plan, recovery.runtime
         self.state: State = Loading()
         self.starts = 0
         self.fatal: BaseException | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self._caps: dict[str, int] = {}
         self._patience = 1.0
         self._stopping = threading.Event()
         self._worker: worker.Worker | None = None
         # The kernel ends a child with the thread that started it, so one thread starts them all.
         self.thread = threading.Thread(target=self._run, daemon=True)
+
+    @property
+    def degraded(self) -> bool:
+        return self.plan is not self.recovery.first_plan
 
     def stop(self) -> None:
         self._stopping.set()
@@ -100,9 +93,9 @@ class Keeper:
                 return
             failures = 1 if answered else failures + 1
             if self.starts:  # at the first start it is the error that ends the server
-                self.policy.report(failure.cause)
+                self.report(failure.cause)
             while not self._stopping.is_set() and not self._recover(failure, caps, failures):
-                failures += 1
+                failures, caps = failures + 1, {}
                 self._back_off(failures)
             self._back_off(failures)
 
@@ -116,7 +109,7 @@ class Keeper:
         try:
             with (
                 open_site(self.plan, self.runtime) as site,
-                worker.start(site, self.policy.options) as running,
+                worker.start(site, self.options) as running,
             ):
                 self._worker = running
                 serving = Serving(
@@ -148,7 +141,7 @@ class Keeper:
         self.starts += 1
         self._become(serving)
         if self.starts > 1:
-            self.policy.report(
+            self.report(
                 f"Serving again, as {self.plan.strategy} on {', '.join(self.plan.placement.devices)}."
             )
         saved = looked = time.monotonic()
@@ -179,40 +172,19 @@ class Keeper:
 
     def _recover(self, failure: HybridError, caps: Mapping[str, int], failures: int) -> bool:
         """Chooses the next plan. False if there is none for now."""
-        lost = diagnosis.lost_devices(self.runtime, self.spare)
-        self._caps |= caps
-        missing = {
-            name: why
-            for name, why in lost.items()
-            if name in (*self.first_plan.placement.devices, *self.plan.placement.devices)
-        }
-        if not self.starts and (not (missing or caps) or failures >= MAX_FIRST_ATTEMPTS):
-            raise failure
-        if not (missing or self._caps):
-            self.plan = self.first_plan
-            return True
-        causes = (
-            " ".join(f"{name} is lost: {why}" for name, why in missing.items()) or "An allocation has failed."
-        )
-        if not self.policy.replan:
-            raise HybridError(causes, "--exit-if-degraded forbids going on with another plan.")
         try:
-            plan = self.policy.replan(self.first_plan, list(lost), self._caps)
-        except HybridError as error:
+            self.plan = self.recovery.next_plan(self.plan, caps)
+        except NoPlan as error:
             if not self.starts:
                 raise HybridError(f"{failure.cause}\n{error.cause}", error.remedy) from error
-            down = Down(f"{causes} {error.cause}", has_plan=False)
-            if down != self.state:
-                self.policy.report(f"NOT SERVING: {down.reason}")
-            self._caps.clear()  # the memory may come back
+            if (down := Down(error.cause, has_plan=False)) != self.state:
+                self.report(f"NOT SERVING: {error.cause}")
             self._become(down)
             return False
-        self.plan = plan.but(notes=(*plan.notes, f"DEGRADED: {causes}"))
-        now, before = plan.predicted.decode_tps, self.first_plan.predicted.decode_tps
-        change = (
-            f"{plan.context:,} tokens of context, and should decode {now:,.1f} tokens/s, not {before:,.1f}"
-        )
-        self.policy.report(f"DEGRADED: {causes} The new plan has {change}.")
+        if not self.starts and (not self.degraded or failures >= MAX_FIRST_ATTEMPTS):
+            raise failure
+        if self.degraded:
+            self.report(self.plan.notes[-1])
         return True
 
 

@@ -13,6 +13,9 @@ ANSWER_LIMIT_S = 1
 BATCH_TIMES = 4
 IMAGE_S = 300  # the engine counts nothing while it encodes an image, and the planner does not price that
 ASLEEP_CPU_S = 0.05
+# With no driver to spin on, a worker that uses the CPU is computing. Another program on its cores can make it
+# this much slower.
+CROWDED = 20
 
 
 def limit_s(plan: Plan, slots: list[dict[str, Any]] | None) -> float:
@@ -59,10 +62,12 @@ class Watch:
             if not marks or marks != self._marks:
                 self._marks = marks
                 return self.rest()
-        # A worker that neither answers nor computes is not in a long batch.
-        asleep = slots is None and self.worker.cpu_s() - self._cpu_s < ASLEEP_CPU_S
-        if slots is None and not asleep:
-            self._cpu_s = self.worker.cpu_s()
-        allowed_s = STALL_S if asleep else self.patience * limit_s(self.worker.site.plan, slots)
+        before_s, self._cpu_s = self._cpu_s, self.worker.cpu_s()
+        computes, plan = self._cpu_s - before_s > ASLEEP_CPU_S, self.worker.site.plan
+        allowed_s = self.patience * limit_s(plan, slots)
+        if slots is None and not computes:  # it is not in a long batch
+            allowed_s = STALL_S
+        elif computes and all(device.threads and not device.worker for device in plan.devices):
+            allowed_s *= CROWDED
         self.overdue = (time.monotonic() - self._moved_at) / allowed_s
         return None

@@ -9,7 +9,8 @@ import typer
 
 from backends import worker
 from backends.console import say
-from backends.supervision.keeper import Keeper, Policy, kept
+from backends.supervision.keeper import Keeper, kept
+from backends.supervision.recovery import Recovery
 from hybrid import listen, report, saved_plan
 from hybrid.cli.placement import Wishes, entries, with_wishes
 from hybrid.front.journal import Journal
@@ -24,10 +25,14 @@ def serve(
     plan_file: Annotated[
         Path | None, typer.Option("--plan", help="Run a plan saved by `hybrid plan -o`.")
     ] = None,
-    host: Annotated[str, typer.Option(envvar="HYBRID_HOST", help="Address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(envvar="HYBRID_LISTEN_HOST", help="Address to listen on.")
+    ] = "127.0.0.1",
     port: Annotated[
         int,
-        typer.Option(min=0, max=65535, envvar="HYBRID_PORT", help="Port to listen on; 0 takes a free one."),
+        typer.Option(
+            min=0, max=65535, envvar="HYBRID_LISTEN_PORT", help="Port to listen on; 0 takes a free one."
+        ),
     ] = 8080,
     api_key: Annotated[str | None, typer.Option(envvar="HYBRID_API_KEY", help="Require this key.")] = None,
     api_key_file: Annotated[Path | None, typer.Option(help="Require one of the keys in this file.")] = None,
@@ -68,14 +73,10 @@ def serve(
     if not (model.has_chat_template or model.embeds or template):
         say(f"{model.name} has no chat template, so chat routes assume ChatML. Pass --chat-template FILE.")
     options = worker.Options(alias or model.name, template, verbose)
-    replanner, journal = (
-        Replanner(runtime, model, saved_plan.request_of(plan) if plan_file else request, plan),
-        Journal(),
-    )
-    policy = Policy(options, None if exit_if_degraded else replanner, journal.event)
-    with kept(
-        [Keeper(copy, runtime, policy, replanner.spare(copy)) for copy in (plan, *plan.replicas)]
-    ) as keepers:
+    replanner = Replanner(runtime, model, saved_plan.request_of(plan) if plan_file else request, plan)
+    journal, replan = Journal(), None if exit_if_degraded else replanner
+    recoveries = [Recovery(copy, runtime, replanner.spare(copy), replan) for copy in (plan, *plan.replicas)]
+    with kept([Keeper(recovery, options, journal.event) for recovery in recoveries]) as keepers:
         # Imported only now, so that it happens while the model loads.
         from hybrid.front import server
         from hybrid.front.access import Access

@@ -21,6 +21,7 @@ STREAM_HEADERS = [
 ERROR_EVENTS = (b"event: error\n", b'data: {"error":')
 COMPUTE_ERROR = "Compute error"
 KEEP_ALIVE_S = 15  # proxies drop a silent connection; nginx after 60 s
+UNREAD_S = 60  # a client that reads nothing for this long gives up its slot
 CLIENT_LEFT = 499
 
 
@@ -35,7 +36,7 @@ class Relay(Response):
         async def until_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            answering.cancel()
+            self.answering.cancel()
 
         async def keep_alive() -> None:
             while self.request.stream:
@@ -45,9 +46,9 @@ class Relay(Response):
         self.send, self.entry.status = send, CLIENT_LEFT
         try:
             async with asyncio.TaskGroup() as tasks:
-                answering = tasks.create_task(self._answer(scope, receive))
+                self.answering = tasks.create_task(self._answer(scope, receive))
                 for helper in (tasks.create_task(until_disconnect()), tasks.create_task(keep_alive())):
-                    answering.add_done_callback(helper.cancel)
+                    self.answering.add_done_callback(helper.cancel)
         finally:
             self.service.journal.record(self.entry)
 
@@ -135,4 +136,8 @@ class Relay(Response):
             self.streaming = True
             headers = [*STREAM_HEADERS, (b"x-request-id", self.entry.id.encode())]
             await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self.send({"type": "http.response.body", "body": events, "more_body": True})
+        deadline = asyncio.get_running_loop().call_later(UNREAD_S, self.answering.cancel)
+        try:
+            await self.send({"type": "http.response.body", "body": events, "more_body": True})
+        finally:
+            deadline.cancel()

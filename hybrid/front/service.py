@@ -49,7 +49,7 @@ class Service(Collector):
         if not self.ready:
             return "loading"
         working = sum(await asyncio.gather(*map(_works, self.pool.serving().values())))
-        as_planned = sum(keeper.plan is keeper.first_plan for keeper in self.pool.keepers)
+        as_planned = sum(not keeper.degraded for keeper in self.pool.keepers)
         return (
             "ok"
             if working == as_planned == len(self.pool.keepers)

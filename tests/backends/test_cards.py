@@ -13,7 +13,8 @@ from backends.engine.select import select
 from backends.runtime import prepare
 from backends.site import open_site
 from backends.supervision import diagnosis
-from backends.supervision.keeper import Keeper, Policy, Serving, kept
+from backends.supervision.keeper import Keeper, Serving, kept
+from backends.supervision.recovery import Recovery
 from hybrid import doctor
 from hybrid.planning import Replanner
 from planner.model import read_model
@@ -111,8 +112,8 @@ def keeping(start, tmp_path):
     replanner = Replanner(runtime, read_model(file), Request(speculation="off", without=("cpu:0",)), plan)
 
     def keep(may_degrade=True):
-        policy = Policy(worker.Options("model"), replanner if may_degrade else None, reports.append)
-        return kept([Keeper(plan, runtime, policy, replanner.spare(plan))])
+        recovery = Recovery(plan, runtime, replanner.spare(plan), replanner if may_degrade else None)
+        return kept([Keeper(recovery, worker.Options("model"), reports.append)])
 
     return keep, fault, reports
 

@@ -1,10 +1,12 @@
 """What users have stored must always open, whole. Never edit a file in tests/stored."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from hybrid.cert.matrix import read_matrix
 from planner.files import read_text, validated
 from planner.machine_file import read_machine
 from planner.plan import Plan
@@ -43,3 +45,8 @@ def test_a_written_machine():
     assert [(device.kind, device.memory_bytes // GIB) for device in devices] == (
         [("cpu", 192)] * 2 + [("cuda", 24)] * 2 + [("rocm", 32)] * 4
     )
+
+
+def test_a_matrix():
+    file = STORED / "matrix-1.toml"
+    assert_kept(tomllib.loads(file.read_text()), json.loads(read_matrix(file).model_dump_json()))

@@ -1,4 +1,4 @@
-"""What the front costs, against the same llama-server with the same arguments and no front.
+"""What the front costs, against the same llama-server with the same arguments and kernels.
 
 python -m tools.benchmarks.front [MODEL] [--rounds N] [--also PATH/TO/ANOTHER/llama-server]
 """
@@ -78,9 +78,11 @@ def main() -> None:
     parser.add_argument("--also", help="a llama-server built elsewhere, to measure with the same arguments")
     args = parser.parse_args()
     file = resolve(args.model)
-    with open_site(*plan_here(read_model(file), Request(context=CONTEXT, slots=USERS))) as site:
+    with open_site(
+        *plan_here(read_model(file), Request(context=CONTEXT, slots=USERS, kernels=False))
+    ) as site:
         bare = [*site.server_arguments, "--verbosity", "2"]
-    options = ["--ctx", str(CONTEXT), "--parallel", str(USERS)]
+    options = ["--ctx", str(CONTEXT), "--parallel", str(USERS), "--no-kernels"]
     commands = {
         "bare": [str(site.engine.bin / "llama-server"), *bare],
         "hybrid": [sys.executable, "-m", "hybrid", "serve", str(file), *options],

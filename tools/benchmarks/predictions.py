@@ -66,7 +66,8 @@ def compare(name: str, load: Workload, rounds: int) -> list[float]:
     chosen = min(plans, key=lambda label: plans[label][0].predicted.workload_s)
     with ExitStack() as stack:
         sites = {label: stack.enter_context(open_site(*plan)) for label, plan in plans.items()}
-        sites["bare"] = Bare(**vars(stack.enter_context(open_site(*plans["single"]))))
+        plan, runtime = plans["single"]
+        sites["bare"] = Bare(**vars(stack.enter_context(open_site(plan.but(kernels=False), runtime))))
         options = worker.Options(name)
         workers = {}
         for label, site in sites.items():

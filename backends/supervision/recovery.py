@@ -1,0 +1,47 @@
+"""Which plan a copy of the model runs after its worker has failed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from backends.runtime import Runtime
+from backends.supervision import diagnosis
+from planner.errors import HybridError
+from planner.plan import Plan
+
+Replan = Callable[[Plan, Sequence[str], Mapping[str, int]], Plan]
+"""A plan in place of this one, without these devices and within these caps."""
+
+
+class NoPlan(HybridError):
+    """What is left cannot hold the model, for now."""
+
+
+@dataclass
+class Recovery:
+    first_plan: Plan
+    runtime: Runtime
+    spare: Sequence[str]
+    """The devices that this copy may use, its own among them."""
+    replan: Replan | None
+    """None forbids running degraded."""
+    caps: dict[str, int] = field(default_factory=dict)
+
+    def next_plan(self, failed: Plan, caps: Mapping[str, int]) -> Plan:
+        """The first plan if nothing speaks against it. Any other says why in its last note."""
+        lost = diagnosis.lost_devices(self.runtime, self.spare)
+        self.caps |= caps
+        used = (*self.first_plan.placement.devices, *failed.placement.devices)
+        causes = " ".join(f"{name} is lost: {why}" for name, why in lost.items() if name in used)
+        if not (causes or self.caps):
+            return self.first_plan
+        causes = causes or "An allocation has failed."
+        if not self.replan:
+            raise HybridError(causes, "--exit-if-degraded forbids going on with another plan.")
+        try:
+            plan = self.replan(self.first_plan, list(lost), self.caps)
+        except HybridError as error:
+            self.caps.clear()  # the memory may come back
+            raise NoPlan(f"{causes} {error.cause}", error.remedy) from error
+        now, before = (f"{each.predicted.decode_tps:,.1f}" for each in (plan, self.first_plan))
+        change = f"Context is {plan.context:,} tokens, and decode should be {now} tokens/s, not {before}."
+        return plan.but(notes=(*plan.notes, f"DEGRADED: {causes} {change}"))
