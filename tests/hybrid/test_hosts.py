@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from backends.cache import cache_dir
 from tests.support.serving import HYBRID, eventually, hybrid, serve
 
 needs_root = pytest.mark.skipif(
@@ -90,6 +91,7 @@ def test_three_hosts_serve_what_none_can_hold_and_two_carry_on(smollm):
         ) as server:
             assert "Paris" in server.ask(CAPITAL).choices[0].message.content and len(devices_of(server)) == 3
             assert "lent to another server" in hybrid("plan", *options, *workers, ok=False)
+            assert any(file.stat().st_size > 10e6 for file in (cache_dir() / "lent").rglob("*"))
             second.link("down")
             assert "Paris" in server.ask(CAPITAL).choices[0].message.content
             assert (
