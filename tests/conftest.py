@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from backends.agreement import record_reference
+from backends import child
+from backends.agreement import compare, record_logits, record_reference
 from backends.runtime import prepare
 from hybrid.models import resolve
 from planner.detect import detect
@@ -56,13 +57,32 @@ def model_named(request, shaped):
 
 
 @pytest.fixture(scope="session")
-def reference(runtime, tmp_path_factory):
+def exact_logits(runtime, tmp_path_factory):
+    """What the unmodified engine computes with a file's weights as 32-bit floats."""
+
+    @functools.cache
+    def record(file):
+        exact = tmp_path_factory.mktemp("exact") / "model.gguf"
+        command = [runtime.selection.engine.bin / "llama-quantize", "--allow-requantize", file, exact, "F32"]
+        child.run(command, "Dequantising", 120)
+        with placed(runtime, exact, strategy="single", cpu_domains=1, kernels=False) as site:
+            return record_logits(site, exact.with_name("logits"))
+
+    return record
+
+
+@pytest.fixture(scope="session")
+def reference(runtime, exact_logits, tmp_path_factory):
     """What the unmodified engine computes for a file."""
 
     @functools.cache
     def record(file):
         with placed(runtime, file, strategy="single", cpu_domains=1, kernels=False) as site:
             assert "GGML_BACKEND_PATH" not in site.env
-            return record_reference(site, tmp_path_factory.mktemp("reference") / "logits")
+            found = record_reference(site, tmp_path_factory.mktemp("reference") / "logits")
+        if not file.name.startswith("tiny"):
+            return found
+        # In so few layers the engine's own paths round alike, and so understate how much it rounds.
+        return replace(found, spread=compare(exact_logits(file), found.logits))
 
     return record

@@ -89,6 +89,8 @@ def _digest(*folders: Path) -> str:
 def build(engine: Engine, machine: Machine, given_source: Path | None = None) -> Engine:
     if engine.built:
         return engine
+    # Named now, or an edit during the build would leave the old code under the new source's name.
+    target, plugin_part = engine.bin, engine.native
     tree = source.obtain(given_source)
     options = SHARED_OPTIONS | CORE_OPTIONS | engine.cpu.options | {"ENGINE_SOURCE": str(tree)}
     core = cmake.Project(
@@ -98,9 +100,9 @@ def build(engine: Engine, machine: Machine, given_source: Path | None = None) ->
     options = {"ENGINE_SOURCE": str(tree), "ENGINE_BIN": str(engine.core / "bin")}
     options["KERNELS"] = "" if engine.cpu.isa == "native" else engine.cpu.isa
     native = cmake.Project("the plugin", NATIVE, options, ("all",))
-    files += _part(engine.native, native, machine).iterdir()
+    files += _part(plugin_part, native, machine).iterdir()
     files += [build_module(module, machine) for module in engine.modules]
-    _link(files, engine.bin)
+    _link(files, target)
     return engine
 
 

@@ -14,6 +14,8 @@ from planner.records import Record
 
 ISAS = {"avx512": "AVX512", "avx2": "AVX2", "native": "Other"}
 COLOURS = {"avx512": "#1f5fa8", "avx2": "#e08a1e", "native": "#6b7280"}
+# An underscore within a word is no emphasis.
+MARKUP = r"[\\`*{}\[\]<>()#|!~&$:@]|(?<![^\W_])_|_(?![^\W_])"
 REGRESSION = 0.10
 ROW_HEIGHT, PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH = 50, 330, 400, 230
 
@@ -48,7 +50,9 @@ def _rates(claims: Predicate) -> Rates:
 
 def _configuration(claims: Predicate) -> str:
     names = {gpu.id: gpu.name for gpu in claims.machine.gpus}
-    counts = Counter(names.get(device, claims.machine.processor.name) for device in claims.devices)
+    divided = sum(device not in names for device in claims.devices) > len(claims.machine.cpus)
+    cpu = "domain of " * divided + claims.machine.processor.name
+    counts = Counter(names.get(device, cpu) for device in claims.devices)
     devices = " + ".join(f"{n} x {name}" for name, n in counts.items())
     return f"{claims.strategy}, {devices}, context {claims.context}"
 
@@ -69,7 +73,7 @@ def _printable(text: str) -> str:
 
 def markdown(results: Table) -> str:
     def text(words: str) -> str:
-        return re.sub(r"[\\`*_{}\[\]<>()#|!~&$:@]", lambda mark: f"&#{ord(mark[0])};", _printable(words))
+        return re.sub(MARKUP, lambda mark: f"&#{ord(mark[0])};", _printable(words))
 
     heads = [
         "Model",
@@ -109,14 +113,20 @@ def chart(results: Table) -> str:
         ElementTree.SubElement(svg, "text", attributes).text = _printable(words)
 
     box(0, 0, width, height, "white")
-    write(10, 22, "Tokens a second for one user, 512 in and 256 out", 14)
+    write(10, 22, "Tokens a second for one user, 512 in and 256 out. Each row has its own scale.", 14)
     for n, isa in enumerate(results.isas):
         box(10 + 90 * n, 34, 12, 12, COLOURS[isa])
         write(27 + 90 * n, 45, ISAS[isa])
     for number, row in enumerate(results.rows):
         y = top + ROW_HEIGHT * number
         write(10, y + 16, row.model[:56], 13)
-        write(10, y + 33, row.configuration[:72], 10, "#555")
+        write(
+            10,
+            y + 33,
+            row.configuration[:72] + ", quick" * any(each.quick for each in row.by_isa.values()),
+            10,
+            "#555",
+        )
     for panel, phase in enumerate(("prefill", "decode")):
         x, step = LABEL_WIDTH + panel * PANEL_WIDTH, 40 // len(results.isas)
         write(x, 45, phase.capitalize(), 14)

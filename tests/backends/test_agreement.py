@@ -49,6 +49,14 @@ def test_our_kernels_on_one_cpu(runtime, model_named, reference, name):
         )
 
 
+@pytest.mark.parametrize("name", ["tiny", "tiny-moe", "tiny-fused"])
+def test_our_kernels_round_no_more_than_the_engines(runtime, model_named, reference, exact_logits, name):
+    file = model_named(name)
+    with placed(runtime, file, strategy="single", cpu_domains=1) as site:
+        ours = agreement.compare(exact_logits(file), agreement.record_logits(site, site.folder / "ours"))
+    assert ours.mean_kl < 1.1 * reference(file).spread.mean_kl
+
+
 def test_a_run_repeats_exactly(runtime, smollm, tmp_path):
     with placed(runtime, smollm, strategy="tp", cpu_domains=3) as site:
         first, second = (agreement.record_logits(site, tmp_path / name).read_bytes() for name in "ab")

@@ -156,6 +156,7 @@ def test_an_overlay_holds_each_expert_once_and_remembers_its_routing(granite, tm
         3,
     ]
     options += ["--memory", "cpu:0=700MiB", "--memory", "cpu:1=600MiB", "--micro-batch", 128]
+    options += ["--lead", "cpu:0"]  # a tp lead would hold the tied head on each rank
     with serve(named, *options) as server:
         assert_answers(server)
         plan = server.call("/plan")[1]
