@@ -109,6 +109,7 @@ def start(site: Site, options: Options) -> Iterator[Worker]:
     if options.chat_template:
         (site.folder / "chat.jinja").write_text(options.chat_template, encoding="utf-8")
         command += ["--chat-template-file", "chat.jinja"]
+    (site.folder / SOCKET).unlink(missing_ok=True)  # an earlier worker's
     # A socket's address holds 107 bytes. Going through a descriptor keeps it short under any TMPDIR.
     folder = os.open(site.folder, os.O_PATH)
     try:
