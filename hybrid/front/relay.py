@@ -23,6 +23,7 @@ COMPUTE_ERROR = "Compute error"
 KEEP_ALIVE_S = 15  # proxies drop a silent connection; nginx after 60 s
 UNREAD_S = 60  # a client that reads nothing for this long gives up its slot
 CLIENT_LEFT = 499
+NEVER_CONNECTED = (ConnectionRefusedError, FileNotFoundError)
 
 
 class Relay(Response):
@@ -55,17 +56,11 @@ class Relay(Response):
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         try:
             body = await self._until_answered()
-            response, self.entry.status = (
-                Response(body, headers={"x-request-id": self.entry.id}, media_type="application/json"),
-                200,
-            )
-            last = b""
+            response = Response(body, headers={"x-request-id": self.entry.id}, media_type="application/json")
+            last, self.entry.status = b"", 200
         except ApiError as error:
-            response, last, self.entry.status = (
-                error.response(self.path, self.entry.id),
-                error.event(self.path),
-                error.status,
-            )
+            response = error.response(self.path, self.entry.id)
+            last, self.entry.status = error.event(self.path), error.status
         if self.streaming:
             await self.send({"type": "http.response.body", "body": last})
         else:
@@ -82,9 +77,7 @@ class Relay(Response):
                     body = await self._ask(serving)
                 except OSError as error:
                     serving.doubted = True
-                    if not isinstance(
-                        error, ConnectionRefusedError | FileNotFoundError
-                    ):  # it had the request
+                    if not isinstance(error, NEVER_CONNECTED):
                         suspects.accuse(request.body)
                     if self.entry.first_s is not None:
                         raise ApiError(500, "The worker stopped in the middle of this answer.") from error

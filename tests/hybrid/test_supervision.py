@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from backends.supervision import stalls
-from hybrid.client import Client
+from hybrid.client import Client, lines
 from tests.support.placing import plan_for
 from tests.support.serving import ENDLESS, eventually, serve
 
@@ -86,6 +86,15 @@ def test_a_request_that_keeps_killing_workers_is_refused(server):
         assert answer.result()[1]["error"]["code"] == "request_stops_worker"
     assert server.call("/v1/completions", deadly)[0] == 422
     assert server.call("/v1/completions", SHORT)[0] == 200
+
+
+def test_a_waiting_stream_is_kept_alive_and_still_retried(server):
+    with closing(endless(server, seed=3)):
+        answer = Client(server.url).open("/v1/completions", SHORT | {"stream": True})
+        received = lines(answer)
+        assert next(received) == b": keep-alive\n"
+        server.children[0].kill()
+        assert b"".join(received).endswith(b"data: [DONE]\n\n")
 
 
 def test_the_queue_is_bounded(server):
