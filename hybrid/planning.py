@@ -51,7 +51,7 @@ def plan_from(file: Path, model: Model) -> tuple[Plan, Runtime]:
     plan = saved_plan.load(file, model)
     runtime = prepared(
         detect(),
-        [device.worker for copy in (plan, *plan.replicas) for device in copy.devices if device.worker],
+        [device.worker for copy in plan.copies for device in copy.devices if device.worker],
     )
     return saved_plan.confirm(file, plan, runtime), runtime
 

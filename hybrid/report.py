@@ -54,7 +54,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     model, predicted = plan.model, plan.predicted
     yield f"Model   {model.name} ({model.architecture}, {format_size(model.size_bytes)})"
     yield f"Plan    {', '.join(_settings(plan))}"
-    for number, copy in enumerate((plan, *plan.replicas), start=1):
+    for number, copy in enumerate(plan.copies, start=1):
         yield from [f"Copy {number}  {', '.join(_settings(copy))}"] * (number > 1)
         yield from _device_lines(copy)
     load = plan.workload

@@ -19,14 +19,14 @@ from planner.units import format_size
 def load(file: Path, model: Model) -> Plan:
     """The plan, for the model wherever its files now are."""
     plan = validated(Plan, read_text(file), file)
-    _refuse(file, [line for copy in (plan, *plan.replicas) for line in _model_differences(copy, model)])
+    _refuse(file, [line for copy in plan.copies for line in _model_differences(copy, model)])
     files = plan.model.but(files=model.files, name=model.name)
     return plan.but(model=files, replicas=tuple(copy.but(model=files) for copy in plan.replicas))
 
 
 def request_of(plan: Plan) -> Request:
     """The options that a new plan must keep to, if it is to stand in for this one."""
-    devices = [device for copy in (plan, *plan.replicas) for device in copy.devices]
+    devices = [device for copy in plan.copies for device in copy.devices]
     numbers = [int(device.id.partition(":")[2]) for device in devices if device.domain and not device.worker]
     return Request(
         cpu_domains=max(numbers) + 1 if len(numbers) > 1 else None,

@@ -155,6 +155,10 @@ class Plan(Settings):
     """Further copies of the model, each with its own devices and its share of the workload."""
 
     @property
+    def copies(self) -> tuple["Plan", ...]:
+        return (self, *self.replicas)
+
+    @property
     def host_device(self) -> PlannedDevice | None:
         """The CPU that runs as the engine's own backend, if the plan gives it weights."""
         return next((device for device in self.devices if device.threads and not device.domain), None)

@@ -136,9 +136,7 @@ def _predicate(
             isa=engine.cpu.isa,
         ),
         machine=machine.with_gpus([gpu.but(uuid=None, unusable=None) for gpu in machine.gpus]),
-        files=tuple(
-            record.resource(out / name) for name in (record.PLAN, record.E2E, record.JUNIT, record.SAMPLES)
-        ),
+        files=tuple(record.resource(out / name) for name in record.BOUND),
         predicted=planner.predict(plan),
         measured=measured,
     )

@@ -35,7 +35,7 @@ def certify_in(
         out.mkdir(parents=True, exist_ok=True)
         with exclusive(cache_dir() / "certificates", "recording a certificate"):
             certify.require_vacant(out)
-            for name in (record.PLAN, record.E2E, record.JUNIT, record.SAMPLES):
+            for name in record.BOUND:
                 if (inner / name).exists():
                     shutil.copyfile(inner / name, out / name)
             if status:

@@ -15,6 +15,7 @@ from planner.records import Record
 
 CERTIFICATE, ENVELOPE = "certificate.json", "certificate.dsse.json"
 PLAN, E2E, JUNIT, SAMPLES = "plan.json", "e2e.json", "e2e.xml", "samples.json"
+BOUND = (PLAN, E2E, JUNIT, SAMPLES)  # the files whose digests a certificate holds
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -78,8 +79,8 @@ def checksum(statement: str) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def resource(file: Path, name: str | None = None) -> Resource:
+def resource(file: Path) -> Resource:
     with file.open("rb") as opened:
         return Resource(
-            name=name or file.name, digest=Digest(sha256=hashlib.file_digest(opened, "sha256").hexdigest())
+            name=file.name, digest=Digest(sha256=hashlib.file_digest(opened, "sha256").hexdigest())
         )

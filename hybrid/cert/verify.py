@@ -32,7 +32,7 @@ def verify(path: Path, public_key: Path | None = None) -> record.Statement:
 
     require(record.checksum(text) == claims.checksum, "it has been edited")
     bound = {each.name: each for each in claims.files}
-    for name in (record.PLAN, record.E2E, record.JUNIT, record.SAMPLES):
+    for name in record.BOUND:
         require(name in bound and (folder / name).is_file(), f"{name} is missing")
         require(record.resource(folder / name) == bound[name], f"{name} has been changed")
     report, samples, plan = (

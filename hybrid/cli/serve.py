@@ -75,7 +75,7 @@ def serve(
     options = worker.Options(alias or model.name, template, verbose)
     replanner = Replanner(runtime, model, saved_plan.request_of(plan) if plan_file else request, plan)
     journal, replan = Journal(), None if exit_if_degraded else replanner
-    recoveries = [Recovery(copy, runtime, replanner.spare(copy), replan) for copy in (plan, *plan.replicas)]
+    recoveries = [Recovery(copy, runtime, replanner.spare(copy), replan) for copy in plan.copies]
     with kept([Keeper(recovery, options, journal.event) for recovery in recoveries]) as keepers:
         # Imported only now, so that it happens while the model loads.
         from hybrid.front import server
