@@ -42,9 +42,9 @@ def placement_arguments(
 
 def server_arguments(plan: Plan, names: Mapping[str, str]) -> list[str]:
     """What llama-server takes besides, and so what the dry run must see."""
-    # Slots that shared one pool could run it out between them, and fail requests that are within --ctx.
-    per_slot = -(-plan.context // 256) * 256
-    arguments = ["--ctx-size", str(per_slot * plan.slots), "--parallel", str(plan.slots), "--no-kv-unified"]
+    arguments = ["--ctx-size", str(plan.cache_tokens), "--parallel", str(plan.slots)]
+    # In a pool, the engine would empty an idle slot after copying it, however much room there was.
+    arguments += ["--kv-unified", "--no-cache-idle-slots"] if plan.kv_pool else ["--no-kv-unified"]
     arguments += ["--kv-unified-per-slot", str(plan.context)]
     arguments += ["--cache-ram", str(plan.host.prompt_cache_bytes // MIB)]
     arguments += ["--ctx-checkpoints", str(plan.host.checkpoints)]

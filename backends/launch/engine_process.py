@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -17,13 +18,16 @@ from typing import Any
 
 import psutil
 
-from backends.launch import slot_state
+from backends.launch import plugin, slot_state
+from backends.launch.preload import preloading
 from backends.launch.prepare import Launch
 from planner.common import child
 from planner.common.errors import HybridError
 from planner.plan.record import Plan
 
 SOCKET = "engine.sock"
+PACER, CROWDED = "libhybrid-pacing.so", "crowded"
+TALLIER, TALLY = "libhybrid-tally.so", "tally"
 KEPT_LINES = 200
 CALL_LIMIT_S = 3600
 MIN_CHECKPOINT_STEP = 256
@@ -47,7 +51,7 @@ class EngineProcess:
     ) -> None:
         self.launch, self.process, self.socket = launch, process, address
         self.binding = slot_state.binding(launch) if options.saves_slots else None
-        self._has_loaded = False
+        self._has_loaded = self._crowded = False
         self._lines: deque[str] = deque(maxlen=KEPT_LINES)
         self._reader = threading.Thread(target=self._read_log, args=(options.verbose,), daemon=True)
         self._reader.start()
@@ -83,6 +87,18 @@ class EngineProcess:
                 raise failure
             time.sleep(0.05)
 
+    def set_crowded(self, crowded: bool) -> None:
+        """While it has several requests, it reads prompts in batches that hold no answer up for long."""
+        if crowded != self._crowded:
+            self._crowded, flag = crowded, self.launch.folder / CROWDED
+            with suppress(OSError):  # it has just ended
+                flag.touch() if crowded else flag.unlink()
+
+    def graphs(self) -> dict[str, int]:
+        """By card: how many graphs with matrix products it has been given."""
+        cards = _cards(self.launch.plan)
+        return dict(zip(cards, plugin.read_counters(self.launch.folder, TALLY), strict=True)) if cards else {}
+
     def cpu_s(self) -> float:
         with suppress(psutil.Error):
             return sum(psutil.Process(self.process.pid).cpu_times()[:2])
@@ -115,6 +131,21 @@ def _cache_arguments(plan: Plan) -> list[str]:
     return ["--slot-prompt-similarity", similarity, "--checkpoint-min-step", str(spacing)]
 
 
+def _cards(plan: Plan) -> list[str]:
+    return [device.id for device in plan.devices if not device.id.is_cpu]
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    env, plan, libraries = dict(launch.env), launch.plan, launch.engine.bin
+    if plan.slots > 1 and not plan.embeddings:  # a text to embed needs a whole batch
+        env |= preloading(libraries / PACER, "paces long prompts", launch.folder, env)
+    if cards := _cards(plan):
+        env |= preloading(libraries / TALLIER, "counts the cards' work", launch.folder, env)
+        env["HYBRID_TALLY"] = " ".join(launch.names[card] for card in cards)
+        (launch.folder / f"{TALLY}.counters").write_bytes(array("Q", [0] * len(cards)))
+    return env
+
+
 @contextmanager
 def start(launch: Launch, options: Options) -> Iterator[EngineProcess]:
     command = [str(launch.engine.bin / "llama-server"), *launch.server_arguments, "--host", SOCKET]
@@ -126,12 +157,14 @@ def start(launch: Launch, options: Options) -> Iterator[EngineProcess]:
     if options.chat_template:
         (launch.folder / "chat.jinja").write_text(options.chat_template, encoding="utf-8")
         command += ["--chat-template-file", "chat.jinja"]
-    (launch.folder / SOCKET).unlink(missing_ok=True)  # an earlier process's
+    for name in (SOCKET, CROWDED):  # an earlier process's
+        (launch.folder / name).unlink(missing_ok=True)
+    env = _environment(launch)
     # A socket's address holds 107 bytes. Going through a descriptor keeps it short under any TMPDIR.
     folder = os.open(launch.folder, os.O_PATH)
     try:
         with child.running(
-            command, env=launch.env, cwd=launch.folder, stderr=subprocess.STDOUT, umask=0o077
+            command, env=env, cwd=launch.folder, stderr=subprocess.STDOUT, umask=0o077
         ) as process:
             yield EngineProcess(launch, process, f"/proc/self/fd/{folder}/{SOCKET}", options)
     finally:

@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from backends.engine import probe
 from backends.engine.runtime import Runtime
 from backends.launch import plugin
+from backends.launch.preload import preloading
 from planner.common import child
 from planner.common.errors import HybridError
 from planner.plan.record import Plan, PlannedDevice
@@ -57,7 +58,7 @@ def serving(
     view, host = runtime.view(ids), address[0]
     names = [view.devices[name].name if name in view.devices else name for name in ids]
     env = {**view.env, **plugin.configure(view.engine, folder, ids[0], plugin_lines)}
-    env |= _guard(view.engine.bin / GUARD, folder, env)
+    env |= preloading(view.engine.bin / GUARD, "keeps others out of RPC", folder, env)
     env.pop(PEER, None)
     env |= {PEER: peer} if peer else {}
     try:
@@ -88,17 +89,6 @@ def serving(
                 raise failure or HybridError(f"The RPC worker for {ids[0]} did not start.")
             time.sleep(0.01)
         yield server
-
-
-def _guard(library: Path, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """The loader would only warn of a missing library, and splits a path at its spaces."""
-    if not library.exists():
-        raise HybridError(
-            f"{library} is missing, and keeps others out of RPC.", "Build or export the engine again."
-        )
-    if not (folder / GUARD).exists():
-        (folder / GUARD).symlink_to(library)
-    return {"LD_PRELOAD": f"{env.get('LD_PRELOAD', '')} ./{GUARD}".strip()}
 
 
 def _listens(host: str, port: int) -> bool:

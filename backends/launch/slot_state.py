@@ -32,6 +32,8 @@ def _bound(arguments: Sequence[str]) -> Iterator[tuple[str, ...]]:
     for flag, value in zip(arguments, [*arguments[1:], ""], strict=True):
         if flag.startswith(SETTING_FLAGS):
             yield flag, value
+        elif flag == "--kv-unified":
+            yield (flag,)
         elif flag == "--spec-type":  # a lookup keeps nothing in the state
             yield from ((flag, kind) for kind in value.split(",") if kind.startswith("draft"))
         elif flag.startswith(FILE_FLAGS) and not flag.endswith("-device"):

@@ -35,9 +35,11 @@ class UsageMonitor:
                 self.on_cards[gpu.id] = max(0, gpu.free_bytes - now)
 
     def plan(self) -> Plan:
-        launch = self.engine.launch
+        launch, graphs = self.engine.launch, self.engine.graphs()
         devices = tuple(
-            d if d.id.worker else d.but(held_bytes=self._held(d), busy_s=self._busy_s(d))
+            d
+            if d.id.worker
+            else d.but(held_bytes=self._held(d), busy_s=self._busy_s(d), graphs=graphs.get(d.id))
             for d in launch.plan.devices
         )
         domains = [device.id for device in devices if device.domain and not device.id.worker]

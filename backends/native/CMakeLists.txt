@@ -58,7 +58,15 @@ if(KERNELS)
   endif()
 endif()
 
-add_library(hybrid-rpc-owner MODULE rpc/owner.cpp)
+# These are loaded through a link in another folder, so they take the engine's functions from the process.
+add_library(hybrid-rpc-owner MODULE preload/rpc_owner.cpp)
+
+add_library(hybrid-tally MODULE preload/tally.cpp)
+target_link_libraries(hybrid-tally PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(hybrid-pacing MODULE preload/pacing.cpp)
+target_include_directories(hybrid-pacing SYSTEM PRIVATE "${ENGINE_SOURCE}/include" "${ENGINE_SOURCE}/src")
+target_link_libraries(hybrid-pacing PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB probe_sources probe/*.cpp)
 add_executable(hybrid-probe ${probe_sources})

@@ -28,7 +28,7 @@ def limit_s(plan: Plan, slots: list[dict[str, Any]] | None) -> float:
         tokens = len(working) * (1 + max(plan.draft_tokens, plan.longest_draft))
         plain_tps = plan.predicted.plain_decode_tps or plan.predicted.decode_tps
         return max(STALL_S, BATCH_TIMES * deeper * tokens / plain_tps)
-    batch_s = deeper * min(plan.batch, plan.context * plan.slots) / plan.predicted.prefill_tps
+    batch_s = deeper * min(plan.batch, plan.cache_tokens) / plan.predicted.prefill_tps
     return max(STALL_S, BATCH_TIMES * batch_s, IMAGE_S if plan.model.projector else 0)
 
 
@@ -42,6 +42,8 @@ class StallWatchdog:
         self.engine, self.cores, self.patience = engine, cores, patience
         self.overdue = 0.0
         """The time without progress, as a share of what is allowed."""
+        self.reading: dict[int, int] = {}
+        """At the last look: how far each slot that was reading a prompt had come, in tokens."""
         self._marks: object = None
         self.rest()
 
@@ -55,6 +57,11 @@ class StallWatchdog:
             status, answer = self.engine.call("/slots", limit_s=ANSWER_LIMIT_S)
             slots = answer if status == 200 else None
         if slots is not None:
+            self.reading = {
+                s["id"]: s.get("n_prompt_tokens_cache", 0) + s.get("n_prompt_tokens_processed", 0)
+                for s in slots
+                if s["is_processing"] and not _generated(s)
+            }
             marks = [
                 (s.get("id_task"), s.get("n_prompt_tokens_processed"), _generated(s))
                 for s in slots

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from hybrid.evaluate.client import Client
-from hybrid.evaluate.e2e.check import NotApplicable, require
+from hybrid.evaluate.e2e.check import require
 from planner.common import child
 from planner.common.errors import HybridError
 from planner.common.units import format_size
@@ -56,16 +56,19 @@ class Server:
         return ", ".join(f"{device.id} {format_size(device.held_bytes or 0)}" for device in devices)
 
     def devices_did_work(self, before: Plan) -> str:
-        """Since `before`, because loading is work too. A card has no counter of ours."""
+        """Since `before`, because loading is work too."""
         worked = []
         for earlier, device in zip(before.devices, self.plan().devices, strict=True):
-            if device.id.is_cpu and device.usage.weights_bytes:
+            if not device.usage.weights_bytes:
+                continue
+            if device.id.is_cpu:
                 busy_s = (device.busy_s or 0) - (earlier.busy_s or 0)
-                enough = busy_s > (0 if device.domain else IDLE_PROCESS_S)
-                require(enough, f"{device.id} has computed nothing since the model was loaded")
-                worked.append(f"{device.id} {busy_s:.1f} s")
-        if not worked:
-            raise NotApplicable("cards are not counted")
+                enough, amount = busy_s > (0 if device.domain else IDLE_PROCESS_S), f"{busy_s:.1f} s"
+            else:
+                graphs = (device.graphs or 0) - (earlier.graphs or 0)
+                enough, amount = graphs > 0, f"{graphs:,} graphs"
+            require(enough, f"{device.id} has computed nothing since the model was loaded")
+            worked.append(f"{device.id} {amount}")
         return ", ".join(worked)
 
     def idle_cpu(self) -> str:

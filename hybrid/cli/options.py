@@ -70,6 +70,10 @@ class PlacementOptions:
     rope_scaling: Annotated[RopeScaling | None, option("How --ctx may exceed the trained length.")] = None
     rope_scale: Annotated[float | None, option("YaRN's scale. Default: the least that reaches --ctx.")] = None
     parallel: Annotated[int | None, option("Requests served at once.", min=1, max=MAX_SLOTS)] = None
+    kv_pool: Annotated[
+        int | None,
+        option("Tokens of KV cache that all requests share. 0: each has its own.", min=0, max=2**30),
+    ] = None
     kv_type: Annotated[KvType | None, option("Type of the KV cache.")] = None
     flash_attn: Annotated[bool | None, option("Flash attention.")] = None
     pack: Annotated[bool | None, option("Interleave weights on a CPU for its packed kernels.")] = None
@@ -148,6 +152,7 @@ class PlacementOptions:
                 rope_scaling=self.rope_scaling,
                 rope_scale=self.rope_scale,
                 slots=self.parallel,
+                kv_pool=self.kv_pool,
                 kv_type=self.kv_type,
                 flash_attention=self.flash_attn,
                 batch=self.batch,

@@ -156,6 +156,7 @@ def reason_lines(plan: Plan) -> Iterator[str]:
 def _settings(plan: Plan) -> list[str]:
     on_cpu = any(device.id.is_cpu for device in plan.devices)
     facts = [plan.strategy, f"{plan.slots} slot{'s' if plan.slots > 1 else ''} of {plan.context:,} tokens"]
+    facts += [f"a pool of {plan.cache_tokens:,}" if plan.kv_pool else ""]
     facts += [f"micro-batch {plan.micro_batch}", "" if plan.flash_attention else "no flash attention"]
     facts += [
         "plain weights" if on_cpu and not plan.packed else "",

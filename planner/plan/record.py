@@ -16,6 +16,12 @@ RopeScaling = Literal["yarn", "none"]
 HOST = "host"
 """Stands for the engine's own CPU backend wherever memory is listed by device."""
 DEFAULT_LOOKUP_TOKENS = 15
+CONTEXT_PADDING = 256
+
+
+def padded(tokens: int) -> int:
+    """The size of the cache that the engine makes for so many."""
+    return -(-tokens // CONTEXT_PADDING) * CONTEXT_PADDING
 
 
 class Yarn(Record):
@@ -30,9 +36,11 @@ class Yarn(Record):
 
 class Settings(Record):
     context: int
-    """Tokens for one request. Every slot has this many."""
+    """Tokens for one request. Without a pool, every slot has this many."""
     yarn: Yarn | None = None
     slots: int = 1
+    kv_pool: int | None = Field(default=None, gt=0)
+    """The tokens of a KV cache that all the slots share."""
     kv_type: KvType = "f16"
     flash_attention: bool = True
     batch: int = 2048
@@ -56,6 +64,15 @@ class Settings(Record):
     """Weights that the engine can pack for AMX are left to it, since that was timed to be faster."""
     stream_weights: bool = False
     """For long prompts, weights on the host CPU are sent to a card and computed there."""
+
+    @property
+    def cache_tokens(self) -> int:
+        return padded(self.kv_pool) if self.kv_pool else self.slots * padded(self.context)
+
+    @property
+    def is_overbooked(self) -> bool:
+        """Whether its slots could together ask for more KV cache than there is."""
+        return self.cache_tokens < self.slots * self.context
 
     @property
     def draft_length(self) -> int:
@@ -103,6 +120,8 @@ class PlannedDevice(Record):
     """What it really holds, in a running server."""
     busy_s: float | None = None
     """How long a CPU has computed, in a running server."""
+    graphs: int | None = None
+    """How many compute graphs with matrix products a card has been given, in a running server."""
     pci_address: str | None = None
     threads: int | None = None
     cpus: tuple[int, ...] = ()

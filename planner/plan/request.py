@@ -37,6 +37,8 @@ class Request:
     rope_scaling: RopeScaling | None = None
     rope_scale: float | None = None
     slots: int | None = None
+    kv_pool: int | None = None
+    """0 gives each slot a cache of its own."""
     kv_type: KvType | None = None
     flash_attention: bool | None = None
     batch: int | None = None

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from planner.common.units import format_size
 from planner.model.engine_facts import BYTES_PER_VALUE
 from planner.model.layer import Layer
-from planner.plan.record import HOST, Usage
+from planner.plan.record import HOST, Usage, padded
 from planner.pricing.job import Infeasible, Job
 from planner.pricing.verification import checkpoint_bytes, snapshots
 
-CONTEXT_PADDING = 256
 PIPELINE_COPIES = 4  # a pipeline keeps this many micro-batches' inputs in flight
 
 
@@ -32,20 +31,20 @@ def layer_bytes(job: Job, with_experts: bool = True) -> list[tuple[int, int]]:
 
 def _cache_bytes(job: Job, layer: Layer) -> int:
     settings = job.settings
-    kept = min(settings.context, layer.window + settings.micro_batch) if layer.window else settings.context
-    tokens = -(-kept // CONTEXT_PADDING) * CONTEXT_PADDING
-    states = 1 + snapshots(settings)
-    per_slot = (
-        layer.kv_values * tokens * BYTES_PER_VALUE[settings.kv_type.upper()] + layer.state_bytes * states
-    )
-    return int(per_slot * settings.slots * job.correction.cache_scale)
+    tokens, slots = settings.cache_tokens, settings.slots
+    if layer.window:
+        caches = 1 if settings.kv_pool else slots
+        tokens = min(tokens, caches * padded(layer.window * slots // caches + settings.micro_batch))
+    kv_bytes = layer.kv_values * tokens * BYTES_PER_VALUE[settings.kv_type.upper()]
+    state_bytes = layer.state_bytes * slots * (1 + snapshots(settings))
+    return int((kv_bytes + state_bytes) * job.correction.cache_scale)
 
 
 def compute_bytes(job: Job, device: str, pipelined: bool = False) -> int:
     """A micro-batch's activations, attention mask and drafts' logits, and whatever a dry run has added."""
     model, settings = job.model, job.settings
     widest = 3 * model.feed_forward + model.experts_used * model.hidden
-    mask = settings.context * (2 if settings.flash_attention else 4 * (1 + model.heads))
+    mask = (settings.kv_pool or settings.context) * (2 if settings.flash_attention else 4 * (1 + model.heads))
     per_token = 4 * (4 * model.hidden + widest) + mask * (PIPELINE_COPIES if pipelined else 1)
     drafted = min(settings.micro_batch, settings.slots * settings.longest_draft)
     size = per_token * settings.micro_batch + 4 * model.vocabulary * drafted

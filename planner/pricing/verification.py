@@ -1,7 +1,8 @@
 """The passes through the model that verifying drafts takes.
 
-Slots have caches of their own, so the engine puts several in one pass only as far as they have equally many
-tokens. What one user's draft has beyond the others' takes a further pass, for which all of them wait.
+Where slots have caches or recurrent states of their own, the engine puts several in one pass only as far as
+they have equally many tokens. What one user's draft has beyond the others' takes a further pass, for which
+all of them wait.
 """
 
 from collections import defaultdict
@@ -27,6 +28,13 @@ class Verification:
     def add(self, times: float, each: int, sequences: int) -> None:
         if times and each:
             self.passes[Pass(each * sequences, sequences, self.depth, each * sequences)] += times
+
+    def add_mixed(self, times: float, tokens: float) -> None:
+        """Passes with all the users in them, and with so many tokens on average."""
+        fewer, share = divmod(tokens, 1)
+        for count, often in ((int(fewer), times * (1 - share)), (int(fewer) + 1, times * share)):
+            if often:
+                self.passes[Pass(count, self.users, self.depth, count)] += often
 
     def add_replays(self, drafts: float, length: int, chance: float) -> None:
         """A recurrent state cannot go back, so a draft that fails is run again as far as it was right."""
@@ -59,6 +67,8 @@ def verification(model: Model, settings: Settings, text: Acceptance, users: int,
         work.add(taken.lookups, 1 + looked_up, 1)
         work.add(taken.others * filled, 1 + most, 1)
         work.add(taken.others * (1 - filled), 1, 1)
+    elif settings.kv_pool and not any(layer.state_bytes for layer in model.layers):
+        work.add_mixed(taken.total, users * (1 + taken.counts.drafted / taken.total))
     elif settings.draft_floor:  # the drafts differ in length
         work.add(taken.total, 1, users)
         work.add(taken.others * filled * users, most, 1)

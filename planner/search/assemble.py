@@ -119,6 +119,11 @@ def _notes(job: Job, request: Request) -> Iterator[str]:
             f"YaRN scales positions by {yarn.scale:g}, to go beyond the {job.model.trained_context:,} tokens "
             "that the model was trained for. It changes answers to short prompts too, and can worsen them."
         )
+    if job.settings.is_overbooked:
+        yield (
+            f"The slots share {job.settings.cache_tokens:,} tokens. A request waits until its prompt and "
+            "its max_tokens fit; one with no max_tokens needs a whole context."
+        )
     if job.settings.kv_type.startswith("q"):
         yield f"The KV cache is quantised to {job.settings.kv_type}, which can change answers."
     if job.settings.longest_draft:

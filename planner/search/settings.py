@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from planner.common.errors import HybridError
 from planner.model.engine_facts import KV_BLOCK_VALUES
 from planner.model.facts import Model
-from planner.plan.record import DEFAULT_LOOKUP_TOKENS, Settings
+from planner.plan.record import DEFAULT_LOOKUP_TOKENS, Settings, padded
 from planner.plan.request import Request
 from planner.search import yarn
 
 AGENT_CONTEXT = 32_768
 SMALLEST_CONTEXT = 2048
+SMALLEST_POOL = 64
 LARGEST_DEFAULT_CONTEXT = 131_072
 DEFAULT_SLOTS = 4
 MICRO_BATCHES = (128, 256, 512, 2048)
@@ -27,6 +28,7 @@ def first_settings(model: Model, request: Request) -> Settings:
     # Many slots of an agent's context would take all the memory there is.
     default_context = max(needed, AGENT_CONTEXT if load.users <= DEFAULT_SLOTS else SMALLEST_CONTEXT)
     default_context = LARGEST_EMBEDDING_CONTEXT if model.embeds else default_context
+    default_context = min(default_context, request.kv_pool or default_context)
     scaling = yarn.scaling(model, request)
     context = request.context or min(
         scaling.longest_context if scaling else model.trained_context, default_context
@@ -38,6 +40,7 @@ def first_settings(model: Model, request: Request) -> Settings:
         context=context,
         yarn=scaling,
         slots=slots,
+        kv_pool=request.kv_pool or None,
         kv_type=request.kv_type or "f16",
         flash_attention=request.flash_attention is not False,
         batch=micro_batch if embeddings else request.batch or max(2048, micro_batch),
@@ -103,9 +106,14 @@ def smaller(settings: Settings, model: Model, request: Request) -> Iterator[Sett
     while True:
         if can_quantise:
             yield settings.but(kv_type="q8_0")
-        if request.context or settings.context // 2 < SMALLEST_CONTEXT:
-            return
+        if request.context or request.kv_pool or settings.context // 2 < SMALLEST_CONTEXT:
+            break
         yield (settings := settings.but(context=settings.context // 2))
+    # Requests then wait for each other's memory, which is better than not serving at all.
+    while request.kv_pool is None and settings.cache_tokens > padded(settings.context):
+        yield (settings := settings.but(kv_pool=max(settings.context, settings.cache_tokens // 2)))
+        if can_quantise and settings.kv_pool == settings.context:
+            yield settings.but(kv_type="q8_0")
 
 
 def larger(settings: Settings, model: Model, request: Request) -> list[Settings]:
@@ -120,6 +128,7 @@ def larger(settings: Settings, model: Model, request: Request) -> list[Settings]
         if settings.yarn
         else min(model.trained_context, LARGEST_DEFAULT_CONTEXT)
     )
+    longest = min(longest, settings.kv_pool or longest)
     few = settings.slots <= DEFAULT_SLOTS
     while few and not request.context and not model.embeds and steps[-1].context < longest:
         steps.append(steps[-1].but(context=min(longest, steps[-1].context * 2)))
@@ -129,6 +138,12 @@ def larger(settings: Settings, model: Model, request: Request) -> list[Settings]
 def _require_runnable(model: Model, request: Request, settings: Settings) -> None:
     if settings.micro_batch > settings.batch:
         raise HybridError(f"--micro-batch {settings.micro_batch} is larger than --batch {settings.batch}.")
+    if settings.kv_pool and settings.kv_pool < max(SMALLEST_POOL, settings.context):
+        raise HybridError(
+            f"--kv-pool {settings.kv_pool} cannot hold one request of "
+            f"{max(SMALLEST_POOL, settings.context):,} tokens.",
+            "Raise it, or lower --ctx.",
+        )
     if settings.slots > settings.batch:
         raise HybridError(f"--parallel {settings.slots} needs a --batch of at least that many tokens.")
     if settings.kv_type.startswith("q"):

@@ -1,6 +1,6 @@
 """What the planner's speculation gains on edits and costs on prose, against `--speculate off`.
 
-python -m tools.benchmarks.speculation [MODEL...] [--only edits|prose] [--users N]... [--rounds N]
+python -m tools.benchmarks.speculation [MODEL...] [--only edits|prose] [--users N]... [--kv-pool N]
 
 A shaped model says nothing that can be looked up. So a grammar holds it, token for token, to what a real
 model answered, and it meets that model's repeats with its own costs.
@@ -170,11 +170,12 @@ def main() -> None:
     parser.add_argument("--only", choices=["edits", "prose"])
     parser.add_argument("--users", type=int, action="append", choices=range(1, len(PROSE) + 1))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kv-pool", type=int)
     args = parser.parse_args()
     crowds = args.users or [1, len(PROSE)]
     for model in args.models:
         # Four slots are what `--auto` gives, unless there are more users.
-        request = Request(context=CONTEXT, slots=max(DEFAULT_SLOTS, *crowds))
+        request = Request(context=CONTEXT, slots=max(DEFAULT_SLOTS, *crowds), kv_pool=args.kv_pool)
         compare(model, request, args.only, crowds, args.rounds)
 
 

@@ -44,6 +44,7 @@ def write(
     control: Sequence[str] = (),
     tags: Sequence[str] = (),
     layers: int = 1,
+    context: int = CONTEXT,
 ) -> Path:
     """`scripts` are by cue, lowest first. The first cue is "", for a prompt that has none.
 
@@ -84,15 +85,15 @@ def write(
 
     matrices = {"token_embd": embedding, "output": head, "blk.0.attn_output": out}
     matrices |= {f"blk.0.attn_{name}": each for name, each in zip("qkv", (query, key, value), strict=True)}
-    return _save(path, template, kinds, matrices, layers)
+    return _save(path, template, kinds, matrices, layers, context)
 
 
 def _save(
-    path: Path, template: str, kinds: Mapping[str, int], matrices: dict[str, Array], layers: int
+    path: Path, template: str, kinds: Mapping[str, int], matrices: dict[str, Array], layers: int, context: int
 ) -> Path:
     writer, end = gguf.GGUFWriter(path, "llama"), list(kinds).index(END)
     writer.add_block_count(layers)
-    writer.add_context_length(CONTEXT)
+    writer.add_context_length(context)
     writer.add_embedding_length(HIDDEN)
     writer.add_feed_forward_length(HEAD)
     writer.add_head_count(1)

@@ -19,6 +19,7 @@ from planner.model.facts import Scoring
 
 ENGINE_CHAT = "/v1/chat/completions"
 ENGINE_COUNT = "/v1/chat/completions/input_tokens"
+ENGINE_COMPLETION = "/v1/completions"
 ENGINE_INFILL = "/infill"
 SEED_BITS = 30  # the engine's have 32, and it adds the number of each choice
 MOST_CHARACTERS_A_TOKEN, USUAL_CHARACTERS_A_TOKEN = 64, 4
@@ -98,7 +99,7 @@ def completion_call(request: Fields, body: bytes, served: Served) -> Call:
     body = _with_defaults(request, body, served)
     longest = max((len(each) for each in prompts if isinstance(each, str)), default=0)
     stream, overflow = request["stream"] is True, _overflow(longest, served)
-    return Call("/v1/completions", body, Writer(), stream, outline, seed=seed, overflow=overflow)
+    return Call(ENGINE_COMPLETION, body, Writer(), stream, outline, seed=seed, overflow=overflow)
 
 
 def infill_call(request: Fields, body: bytes, served: Served) -> Call:

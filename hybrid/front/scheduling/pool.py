@@ -5,14 +5,16 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from backends.supervision.supervisor import Down, Serving, Supervisor
 from hybrid.front.apis.call import Call
 from hybrid.front.apis.errors import ApiError
 from hybrid.front.conversation.template import Template
+from hybrid.front.scheduling.demand import Demand, Needs
 from hybrid.front.scheduling.disk.cache import DiskCache
 from hybrid.front.scheduling.disk.keeper import Keeper, Visit, is_eligible
+from hybrid.front.scheduling.pooled_slots import PooledSlots
 from hybrid.front.scheduling.slots import Seat, Slots
 
 OUTAGE_LIMIT_S = 300  # how long a request waits while no copy is serving
@@ -27,6 +29,8 @@ class _Copy:
     serving: Serving
     slots: Slots
     keeper: Keeper | None
+    running: "dict[_Waiter, Demand]" = field(default_factory=dict)
+    """Those that have a slot."""
 
 
 @dataclass
@@ -43,7 +47,8 @@ class Grant:
 @dataclass(eq=False)
 class _Waiter:
     call: Call
-    needs_slot: bool
+    needs: Needs | None
+    """None if it takes no slot."""
     alone: bool
     granted: "asyncio.Future[Grant]"
     copy: _Copy | None = None
@@ -76,8 +81,24 @@ class Pool:
             if isinstance(s, Serving) and not (s.doubted or s.fault or k.is_retiring(s))
         }
 
+    def prefills(self) -> list[dict[str, int | None]]:
+        """The prompts that are being read. A length is None until it has been counted."""
+        found: list[dict[str, int | None]] = []
+        for copy in self._copies.values():
+            seats = {each: each.granted.result().seat for each in copy.running}
+            sure = copy.slots.can_place
+            by_slot = {seat.slot: each.needs for each, seat in seats.items() if seat and sure}
+            for slot, read in copy.serving.watchdog.reading.items() if seats else ():
+                if needs := by_slot.get(slot):
+                    needs.count(copy.serving.engine.socket)
+                if needs or not sure:
+                    lengths = needs.lengths if needs else None
+                    found.append({"read_tokens": read, "prompt_tokens": lengths[0] if lengths else None})
+        return found
+
     def require_room(self) -> None:
-        free = any(state.requests < supervisor.plan.slots for supervisor, state in self.serving().items())
+        # With a pool, a slot may be free while requests wait for memory.
+        free = not self._queue and any(s.requests < k.plan.slots for k, s in self.serving().items())
         if self.waiting >= self.max_queue and not free:
             slots = sum(supervisor.plan.slots for supervisor in self.supervisors)
             after_s = min(60, max(1, round(self._request_s / slots)))
@@ -90,9 +111,12 @@ class Pool:
         """A request that is tried `again` keeps its turn."""
         if self.disk and self.template and call.outline and is_eligible(call.outline):
             await self.disk.look(next((each.engine for each in self.serving().values()), None), self.template)
+        needs = Needs(call) if needs_slot else None
+        if needs and any(each.plan.is_overbooked for each in self.supervisors):
+            await needs.count(next((each.engine.socket for each in self.serving().values()), None))
+        waiter = _Waiter(call, needs, alone, asyncio.get_running_loop().create_future())
         if needs_slot and not again:
             self.require_room()
-        waiter = _Waiter(call, needs_slot, alone, asyncio.get_running_loop().create_future())
         self._queue.appendleft(waiter) if again or not needs_slot else self._queue.append(waiter)
         self.dispatch()
         start = time.monotonic()
@@ -109,6 +133,8 @@ class Pool:
             elif copy := waiter.copy:
                 grant = waiter.granted.result()
                 grant.serving.requests -= 1
+                copy.running.pop(waiter, None)
+                copy.serving.engine.set_crowded(len(copy.running) > 1)
                 self._reserved -= {grant.serving} if grant.alone else set()
                 if grant.seat:
                     copy.slots.release(grant.seat, grant.refused)
@@ -170,31 +196,44 @@ class Pool:
             self._outage = asyncio.get_running_loop().call_later(OUTAGE_LIMIT_S, self._refuse_all)
         while self._queue:
             waiter = self._queue[0]
-            free = [k for k, state in serving.items() if self._can_take(waiter, state, k.plan.slots)]
+            if waiter.needs and (refusal := waiter.needs.refusal([each.plan for each in self.supervisors])):
+                if not self._queue.popleft().granted.cancelled():
+                    waiter.granted.set_exception(refusal)
+                continue
+            free = [k for k, state in serving.items() if self._can_take(waiter, k, state)]
             if not free:
                 break
             if not self._queue.popleft().granted.cancelled():
                 waiter.granted.set_result(self._grant(waiter, {k: serving[k] for k in free}))
         return None
 
-    def _can_take(self, waiter: _Waiter, serving: Serving, slots: int) -> bool:
+    def _can_take(self, waiter: _Waiter, supervisor: Supervisor, serving: Serving) -> bool:
+        plan = supervisor.plan
+        if waiter.needs and (needed := waiter.needs.on(plan).most_tokens):
+            promised = sum(each.most_tokens for each in self._copy(supervisor, serving).running.values())
+            if promised + needed > plan.cache_tokens:
+                return False
         if waiter.alone or serving in self._reserved:
             return not serving.requests
-        return not waiter.needs_slot or serving.requests < slots
+        return not waiter.needs or serving.requests < plan.slots
 
     def _grant(self, waiter: _Waiter, free: dict[Supervisor, Serving]) -> Grant:
         def merit(copy: _Copy) -> tuple[int, int, float]:
             return copy.slots.shared(waiter.call.outline), -copy.serving.requests, -copy.slots.used
 
-        copies = [self._copy(supervisor, state) for supervisor, state in free.items()]
-        copy = waiter.copy = max(copies, key=merit) if len(copies) > 1 else copies[0]
+        copies = {supervisor: self._copy(supervisor, state) for supervisor, state in free.items()}
+        chosen = max(copies, key=lambda each: merit(copies[each])) if len(copies) > 1 else next(iter(copies))
+        copy = waiter.copy = copies[chosen]
         copy.serving.requests += 1
         if waiter.alone:
             self._reserved.add(copy.serving)
         seat = None
-        if waiter.needs_slot:
-            waiter.visit = copy.keeper.take(waiter.call) if copy.keeper else None
-            seat = waiter.visit.seat if waiter.visit else copy.slots.take(waiter.call)
+        if waiter.needs:
+            copy.running[waiter] = waiter.needs.on(chosen.plan)
+            copy.serving.engine.set_crowded(len(copy.running) > 1)
+            room = chosen.plan.cache_tokens - sum(each.prompt_tokens for each in copy.running.values())
+            waiter.visit = copy.keeper.take(waiter.call, room) if copy.keeper else None
+            seat = waiter.visit.seat if waiter.visit else copy.slots.take(waiter.call, room)
         return Grant(copy.serving, seat, alone=waiter.alone)
 
     def _copy(self, supervisor: Supervisor, state: Serving) -> _Copy:
@@ -203,7 +242,8 @@ class Pool:
         if not (known := self._copies.get(supervisor)) or known.serving is not state:
             if known and known.keeper:
                 known.keeper.stop()
-            slots = Slots(state.engine.launch.plan, self.template)
+            plan = state.engine.launch.plan
+            slots = (PooledSlots if plan.kv_pool and plan.slots > 1 else Slots)(plan, self.template)
             keeper = Keeper(self.disk, state, slots) if self.disk else None
             self._copies[supervisor] = _Copy(state, slots, keeper)
         return self._copies[supervisor]

@@ -192,6 +192,7 @@ class Service(Collector):
             ],
             "running": self._running(),
             "waiting": self._waiting(),
+            "prefills": self.pool.prefills(),
             "restarts": self.restarts,
             "live": self.journal.live_rates(),
             "predictions": self.predictions(),

@@ -54,6 +54,11 @@ class Cached:
     """Its slot held another conversation, which is still there if the engine never started on this one."""
 
     @property
+    def tokens(self) -> int:
+        """Estimated, if it was broken off."""
+        return self.prompt_tokens + self.output_tokens or self.outline.length // CHARACTERS_PER_TOKEN
+
+    @property
     def is_in_its_slot(self) -> bool:
         return not self.displaced and (self.prompt_tokens > 0 or not self.over_another)
 
@@ -92,7 +97,7 @@ class Slots:
         """Requests under way in slots that the engine chose."""
         self._filler = json_text.written({"prompt": [template.first_token] * FILLER_TOKENS, "n_predict": 0})
         self._preamble = template.preamble_length
-        token_bytes = sum(device.usage.context_bytes for device in plan.devices) / (plan.slots * plan.context)
+        token_bytes = sum(device.usage.context_bytes for device in plan.devices) / plan.cache_tokens
         # Half is left for checkpoints.
         self._parkable_tokens = plan.host.prompt_cache_bytes / max(1, token_bytes) / 2
 
@@ -112,7 +117,7 @@ class Slots:
         loadable = (
             each
             for each in self._parked
-            if self.fits(each) and (each.body or not _swaps(each, outline.shared(each.outline)))
+            if self.fits(each) and (each.body or not swaps(each, outline.shared(each.outline)))
         )
         return [each.outline for each in (*self.idle(), *loadable)]
 
@@ -120,8 +125,11 @@ class Slots:
     def can_place(self) -> bool:
         return not self._unplaced
 
-    def take(self, call: Call, emptied: bool = False) -> Seat:
-        """An `emptied` slot has nothing to lose once it is prepared, so it can be loaded from a file."""
+    def take(self, call: Call, room_tokens: int, emptied: bool = False) -> Seat:
+        """`room_tokens` is what the prompts under way, with this one, leave of the KV cache.
+
+        An `emptied` slot has nothing to lose once it is prepared, so it can be loaded from a file.
+        """
         self.used = time.monotonic()
         if not (outline := call.outline):
             self._unplaced += 1
@@ -129,7 +137,7 @@ class Slots:
                 held.displaced = True
             return Seat()
         shared = {each: outline.shared(each.outline) for each in self._known()}
-        seat = self._empty() if emptied else self._place(shared)
+        seat = self._empty() if emptied else self._place(outline, shared)
         assert seat.slot is not None
         before = None if seat.continued else self._held[seat.slot]
         if not seat.continued:
@@ -147,7 +155,13 @@ class Slots:
             seat, cached=cached, nearest=max(shared, key=lambda x: (shared[x], x.used), default=None)
         )
         # The engine may have put an unplaced request there, and this one would wait beside a free slot.
-        return replace(seat, named=False, preparations=()) if self._unplaced else seat
+        if self._unplaced:
+            return replace(seat, named=False, preparations=())
+        return self._within(seat, room_tokens)
+
+    def _within(self, seat: Seat, room_tokens: int) -> Seat:
+        """Each slot has room of its own."""
+        return seat
 
     def release(self, seat: Seat, refused: bool) -> None:
         """A request that the engine `refused` has left its slot as it was."""
@@ -160,7 +174,7 @@ class Slots:
         elif seat.cached:
             seat.cached.used = time.monotonic()
 
-    def _place(self, shared: dict[Cached, int]) -> Seat:
+    def _place(self, outline: Outline, shared: dict[Cached, int]) -> Seat:
         idle = self.idle()
         at_hand = max(idle, key=shared.__getitem__, default=None)
         others = sorted(shared.keys() - idle.keys(), key=lambda each: (shared[each], each.used), reverse=True)
@@ -180,9 +194,13 @@ class Slots:
         return self._load(spare, source, shared[source])
 
     def _spares(self) -> list[int]:
-        """The one that is missed least comes first."""
-        free = (slot for slot in range(len(self._held)) if slot not in self._busy)
-        return sorted(free, key=lambda slot: _worth(self._held[slot]))
+        """The one that is missed least comes first.
+
+        Among equals it is the highest. The engine reads prompts in the order of their slots, so a later
+        request then does not have to wait for the whole of a long one.
+        """
+        free = (slot for slot in reversed(range(len(self._held))) if slot not in self._busy)
+        return sorted(free, key=lambda slot: worth(self._held[slot]))
 
     def _empty(self) -> Seat:
         slot = self._spares()[0]
@@ -195,10 +213,7 @@ class Slots:
             return Seat(slot)
         held = self._held[slot]
         at_risk = (
-            held
-            and not held.saved
-            and held.lost(shared[held]) > NEGLIGIBLE
-            and not _swaps(held, shared[held])
+            held and not held.saved and held.lost(shared[held]) > NEGLIGIBLE and not swaps(held, shared[held])
         )
         if not (held and at_risk and spares and self.fits(held)):
             return Seat(slot, named=True)
@@ -239,7 +254,7 @@ class Slots:
             is_live = each in self._parked and each.used > self.used - ABANDONED_S
             return is_live and each.outline.length > source.outline.length
 
-        return not _swaps(source, shared[source]) and not any(map(is_in_the_way, shared))
+        return not swaps(source, shared[source]) and not any(map(is_in_the_way, shared))
 
     def fits(self, cached: Cached) -> bool:
         """Whether the prompt cache, which drops its oldest entries first, has it or would keep it."""
@@ -247,9 +262,9 @@ class Slots:
         return sum(each.prompt_tokens + each.output_tokens for each in beside) < self._parkable_tokens
 
 
-def _swaps(held: Cached, shared: int) -> bool:
+def swaps(held: Cached, shared: int) -> bool:
     return shared < SWAPPING_SHARE * held.outline.length
 
 
-def _worth(held: Cached | None) -> tuple[int, float]:
+def worth(held: Cached | None) -> tuple[int, float]:
     return (1 + (held.outline.length >= LONG), held.used) if held else (0, 0)

@@ -98,7 +98,7 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) {
     record(card, "launch " + launch->first_weight + " " + std::to_string(launch_ns + launch->reading_ns));
     stream_of(backend).add([launch, card, asked = Clock::now()] {
         while (has_fault("hangs")) sleep(1);
-        const Clock::time_point free = Clock::now();
+        const Clock::time_point free = now();
         sleep_until(asked, launch_ns);
         launch->run();
         sleep_until(std::max(free, asked + std::chrono::nanoseconds(int64_t(launch_ns))), launch->reading_ns);

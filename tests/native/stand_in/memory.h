@@ -30,7 +30,7 @@ char* behind(const void* address) {
 }
 
 void transfer(void* to, const void* from, size_t size) {
-    const Clock::time_point start = Clock::now();
+    const Clock::time_point start = now();
     std::memcpy(to, from, size);
     sleep_until(start, double(size) * byte_ns);
 }

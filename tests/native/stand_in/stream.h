@@ -19,8 +19,17 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// Cards that only take time have no threads, which would compete with the host for cores as no real card
+// does. A task runs at once and moves its card's own clock on, and the host spins until that time, as CUDA
+// does.
+thread_local Clock::time_point* card_clock = nullptr;
+
+Clock::time_point now() { return card_clock ? *card_clock : Clock::now(); }
+
 void sleep_until(Clock::time_point start, double ns) {
-    std::this_thread::sleep_until(start + std::chrono::nanoseconds(int64_t(ns)));
+    const Clock::time_point end = start + std::chrono::nanoseconds(int64_t(ns));
+    if (!card_clock) return std::this_thread::sleep_until(end);
+    *card_clock = std::max(*card_clock, end);
 }
 
 class Stream {
@@ -42,6 +51,12 @@ class Stream {
     // Returns the position in the stream after the task, which is all that an event is.
     size_t add(std::function<void()> task) {
         const std::lock_guard lock(mutex_);
+        if (timing_only) {
+            card_clock = &(busy_until_ = std::max(busy_until_, Clock::now()));
+            task();
+            card_clock = nullptr;
+            return done_ = ++added_;
+        }
         tasks_.push_back(std::move(task));
         added_++;
         if (!lazy) allow(added_);
@@ -55,6 +70,8 @@ class Stream {
 
     void wait_for(size_t target) {
         std::unique_lock lock(mutex_);
+        while (Clock::now() < busy_until_) continue;
+        if (timing_only) return;
         allow(target);
         progress_.wait(lock, [&] { return done_ >= target; });
     }
@@ -85,6 +102,7 @@ class Stream {
     std::mutex mutex_;
     std::condition_variable work_, progress_;
     std::deque<std::function<void()>> tasks_;
+    Clock::time_point busy_until_;
     size_t added_ = 0, allowed_ = 0, done_ = 0;
 };
 

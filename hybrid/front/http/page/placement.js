@@ -24,7 +24,8 @@ function drawDevice(plan, device) {
 
 function drawCopy(plan, { state, reason, cores_shared: shared }) {
   const sharing = shared ? ", on cores that other programs are using" : "";
-  const layout = `${plan.strategy}, ${plan.slots} × ${plan.context.toLocaleString()} tokens, `;
+  const pool = plan.kv_pool ? ` in a pool of ${plan.kv_pool.toLocaleString()}` : "";
+  const layout = `${plan.strategy}, ${plan.slots} × ${plan.context.toLocaleString()} tokens${pool}, `;
   const summary = element("p", "", layout, element("span", "state", state + sharing));
   const notes = [element("p", "error", reason ?? ""), ...plan.notes.map((note) => element("p", "quiet", note))];
   const devices = plan.devices.map((device) => drawDevice(plan, device));
@@ -33,7 +34,14 @@ function drawCopy(plan, { state, reason, cores_shared: shared }) {
   return element("div", state === "serving" ? "copy" : "copy absent", summary, ...notes, ...devices);
 }
 
+function drawPrefill({ read_tokens: read, prompt_tokens: whole }) {
+  const words = `Reading a prompt: ${read.toLocaleString()}${whole ? ` of ${whole.toLocaleString()}` : ""} tokens `;
+  const bar = Object.assign(element("progress", ""), whole ? { max: whole, value: read } : {});
+  return element("p", "", element("label", "", words, bar));
+}
+
 export function drawModel(status, plan) {
+  byId("prefills").replaceChildren(...status.prefills.map(drawPrefill));
   byId("copies").replaceChildren(...[plan, ...plan.replicas].map((copy, n) => drawCopy(copy, status.copies[n])));
   byId("basis").textContent = plan.predicted.measured ? "Predicted" : "Estimated";
   const expected = (phase) => (plan.predicted[`${phase}_range_tps`] ?? [plan.predicted[`${phase}_tps`]]).map(rate).join(" to ");

@@ -63,10 +63,10 @@ class Keeper:
         self._tokens_per_character = 1 / CHARACTERS_PER_TOKEN
         """For a prompt that was broken off, and so never counted."""
 
-    def take(self, call: Call) -> Visit:
+    def take(self, call: Call, room_tokens: int) -> Visit:
         """Chooses its slot, and saves what has to make way for it."""
         idle, at_hand = self._slots.idle(), self._beaten_by_disk(call.outline)
-        seat = self._slots.take(call, emptied=at_hand is not None)
+        seat = self._slots.take(call, room_tokens, emptied=at_hand is not None)
         for held in idle.keys() - self._slots.idle().keys() - {seat.continued}:
             save = self._needed(idle[held], held, last_chance=not self._slots.fits(held))
             if save and self._is_affordable(save):
@@ -95,6 +95,8 @@ class Keeper:
                 if await asyncio.shield(self._in_turn(restore)):
                     visit.restored = found
                     return replace(seat, named=True)
+                if self._plan.is_overbooked:
+                    break
         return seat
 
     def release(self, visit: Visit) -> None:
@@ -150,7 +152,8 @@ class Keeper:
         try:
             done = await transfer(self._serving, "restore", slot, entry.path, entry.state_bytes)
         except Declined:
-            await self._cache.drop(entry.path, "the worker could not load")
+            if not self._plan.is_overbooked:  # where it may only have lacked room
+                await self._cache.drop(entry.path, "the worker could not load")
             return False
         except ConnectionResetError:  # kept, it might stop every worker after this one too
             if not self._stopped:
