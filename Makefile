@@ -88,7 +88,7 @@ $(BIN)/pip:
 EXTRAS_base := .
 EXTRAS_convert := .[convert]
 EXTRAS_wheels := .[wheels]
-EXTRAS_dev := .[convert,wheels,dev]
+EXTRAS_dev := .[convert,eval,wheels,dev]
 .venv/.base .venv/.convert .venv/.wheels .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '$(EXTRAS_$*)'
 	touch $@ .venv/.base $(if $(filter dev,$*),.venv/.convert .venv/.wheels)

@@ -104,3 +104,13 @@ def reference(runtime, exact_logits, tmp_path_factory):
         return replace(found, spread=compare(exact_logits(file), found.logits))
 
     return record
+
+
+@pytest.fixture(scope="session")
+def nltk_data(tmp_path_factory):
+    """An empty folder in place of the sentence splitter that the accuracy harnesses would fetch."""
+    folder = tmp_path_factory.mktemp("nltk")
+    (folder / "tokenizers/punkt_tab").mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NLTK_DATA", str(folder))
+        yield folder

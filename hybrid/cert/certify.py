@@ -17,6 +17,9 @@ from backends.measure import calibration
 from hybrid import provenance
 from hybrid.cert import gate, record
 from hybrid.cert.server import serving
+from hybrid.evaluate.accuracy.item import Selection
+from hybrid.evaluate.accuracy.run import require_harnesses
+from hybrid.evaluate.accuracy.scores import Accuracy
 from hybrid.evaluate.bench import run as bench
 from hybrid.evaluate.bench.samples import Samples, figures
 from hybrid.evaluate.bench.scenarios import HEADLINE, unspeculated
@@ -44,8 +47,17 @@ def require_vacant(out: Path) -> None:
         )
 
 
-def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign | None) -> record.Statement:
+def certify(
+    model: Model,
+    request: Request,
+    out: Path,
+    quick: bool,
+    sign: Sign | None,
+    selection: Selection | None = None,
+) -> record.Statement:
     require_vacant(out)
+    if selection:
+        require_harnesses()
     if model.embeds or (request.context or model.trained_context) < SMALLEST_CONTEXT:
         raise HybridError(
             f"A certificate needs a model that generates text, with --ctx {SMALLEST_CONTEXT} or more."
@@ -57,13 +69,18 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
     out.mkdir(parents=True, exist_ok=True)
     plan, runtime = plan_here(model, replace(request, replicas=1))
     say("\n".join(report.plan_lines(plan)))
-    samples = None
+    samples = accuracy = None
     with tempfile.TemporaryDirectory(prefix="hybrid-") as name:
-        reference = gate.take_reference(model, plan, runtime, Path(name))
+        reference = gate.take_reference(model, plan, runtime, Path(name), selection)
         say("Running the E2E suite.")
         results = gate.before_serving(plan, runtime, reference)
         with serving(plan, Path(name)) as server:
             results += gate.while_serving(server, reference)
+            if reference.exam and all(result.outcome != "failed" for result in results):
+                say("Running the accuracy suites.")
+                own = reference.exam.answers(server.client)
+                accuracy = reference.exam.marked(model.name, own, reference.answers)
+                results += gate.accuracy_results(accuracy)
             if all(result.outcome != "failed" for result in results):
                 samples = bench.run([server.client], quick)
                 plan, binaries = (
@@ -75,6 +92,8 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
             samples = _with_plain_decode(samples, plan, Path(name))
     e2e = suite.Report(model=model.name, results=tuple(results))
     files = {record.E2E: _public(e2e.model_dump_json(indent=2)), record.JUNIT: _public(e2e.junit())}
+    if accuracy:
+        files[record.ACCURACY] = accuracy.model_dump_json()
     if samples:
         files |= {
             record.SAMPLES: _public(samples.model_dump_json()),
@@ -90,7 +109,7 @@ def certify(model: Model, request: Request, out: Path, quick: bool, sign: Sign |
                 f"No certificate: {e2e.summary}.\n{failed}", f"The report is {out / record.E2E}."
             )
         say(f"{e2e.summary}.")
-        predicate = _predicate(model, request, plan, runtime, samples, binaries, out)
+        predicate = _predicate(model, request, plan, runtime, samples, accuracy, binaries, out)
         shards = (
             *plan.model.files,
             *filter(None, (plan.model.projector, plan.model.draft)),
@@ -116,6 +135,7 @@ def _predicate(
     plan: Plan,
     runtime: Runtime,
     samples: Samples,
+    accuracy: Accuracy | None,
     binaries: Sequence[Path],
     out: Path,
 ) -> record.Predicate:
@@ -125,6 +145,7 @@ def _predicate(
         raise HybridError(
             f"No certificate: every single-user sample was rejected ({'; '.join(map(str, reasons))})."
         )
+    bound = [*record.BOUND, *([record.ACCURACY] if accuracy else [])]
     machine, engine = runtime.machine, runtime.selection.engine
     planner = Planner(
         machine,
@@ -149,7 +170,8 @@ def _predicate(
             isa=engine.cpu.isa,
         ),
         machine=machine.with_gpus([gpu.but(uuid=None, unusable=None) for gpu in machine.gpus]),
-        files=tuple(record.resource(out / name) for name in record.BOUND),
+        files=tuple(record.resource(out / name) for name in bound),
+        accuracy=accuracy.scores if accuracy else {},
         predicted=planner.predict(plan),
         measured=measured,
     )

@@ -11,6 +11,9 @@ from backends.launch.prepare import Launch, prepare_launch
 from backends.measure import agreement
 from backends.measure.dry_run import dry_run
 from hybrid.cert.server import Server, serving
+from hybrid.evaluate.accuracy import run as accuracy
+from hybrid.evaluate.accuracy.item import Selection, SuiteName
+from hybrid.evaluate.accuracy.scores import Accuracy, Answers, Score
 from hybrid.evaluate.e2e import suite
 from hybrid.evaluate.e2e.check import Session, require
 from hybrid.evaluate.e2e.suite import Result
@@ -27,6 +30,8 @@ from planner.search.choose import Planner
 class Reference:
     logits: agreement.Reference
     abilities: Mapping[str, Result]
+    exam: accuracy.Exam | None = None
+    answers: Mapping[SuiteName, Answers] | None = None
 
 
 def reference_plan(model: Model, plan: Plan, runtime: Runtime) -> Plan:
@@ -59,13 +64,17 @@ def reference_plan(model: Model, plan: Plan, runtime: Runtime) -> Plan:
     )
 
 
-def take_reference(model: Model, plan: Plan, runtime: Runtime, scratch: Path) -> Reference:
+def take_reference(
+    model: Model, plan: Plan, runtime: Runtime, scratch: Path, selection: Selection | None = None
+) -> Reference:
     say("Asking the unmodified engine what this model can do.")
     plain = reference_plan(model, plan, runtime)
     with prepare_launch(_uncapped(plain), runtime) as launch:
         logits = agreement.record_reference(launch, scratch / "logits")
     with serving(plain, scratch) as server:
-        return Reference(logits, suite.abilities(Session(server.client, plan.context)))
+        exam = accuracy.prepare(selection, server.client) if selection else None
+        abilities = suite.abilities(Session(server.client, plan.context))
+        return Reference(logits, abilities, exam, exam.answers(server.client) if exam else None)
 
 
 def _uncapped(plan: Plan) -> Plan:
@@ -100,3 +109,11 @@ def while_serving(server: Server, reference: Reference) -> list[Result]:
         suite.attempt("devices_did_work", "placement", partial(server.devices_did_work, loaded)),
         suite.attempt("idle_cpu", "placement", server.idle_cpu),
     ]
+
+
+def accuracy_results(found: Accuracy) -> list[Result]:
+    def no_worse(score: Score) -> str:
+        require(not score.is_worse, str(score))
+        return str(score)
+
+    return [suite.attempt(name, "accuracy", partial(no_worse, each)) for name, each in found.scores.items()]

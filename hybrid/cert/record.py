@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hybrid.evaluate.accuracy.item import SuiteName
+from hybrid.evaluate.accuracy.scores import Score
 from hybrid.evaluate.bench.samples import Figures
 from planner.common.records import Record
 from planner.hardware.machine import Isa, Machine
@@ -15,7 +17,8 @@ from planner.plan.record import Prediction
 
 CERTIFICATE, ENVELOPE = "certificate.json", "certificate.dsse.json"
 PLAN, E2E, JUNIT, SAMPLES = "plan.json", "e2e.json", "e2e.xml", "samples.json"
-BOUND = (PLAN, E2E, JUNIT, SAMPLES)  # the files whose digests a certificate holds
+ACCURACY = "accuracy.json"
+BOUND = (PLAN, E2E, JUNIT, SAMPLES)  # the files whose digests every certificate holds
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -56,6 +59,8 @@ class Predicate(Record):
     predicted: Prediction
     """For the benchmark's single user."""
     measured: Figures
+    accuracy: dict[SuiteName, Score] = Field(default_factory=dict)
+    """Beside the unmodified engine, if the suites were run. A further file then has each item's result."""
     checksum: Sha256 = "0" * 64
     """Of the rest of the statement. It shows an edit; only a signature stops a forger."""
 

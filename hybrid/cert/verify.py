@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from hybrid.cert import record
+from hybrid.evaluate.accuracy.scores import Accuracy
 from hybrid.evaluate.bench.samples import Samples, figures
 from hybrid.evaluate.bench.scenarios import HEADLINE, unspeculated
 from hybrid.evaluate.e2e.suite import Report
@@ -43,7 +44,8 @@ def verify(path: Path, public_key: Path | None = None) -> record.Statement:
         from hybrid.cert.signing import signed_statement  # slow to import
 
         require(signed_statement(envelope, public_key) == file.read_bytes(), "it is not what was signed")
-    require(sorted(each.name for each in claims.files) == sorted(record.BOUND), "it lists the wrong files")
+    bound = [*record.BOUND, *([record.ACCURACY] if claims.accuracy else [])]
+    require(sorted(each.name for each in claims.files) == sorted(bound), "it lists the wrong files")
     for each in claims.files:
         require((folder / each.name).is_file(), f"{each.name} is missing")
         require(record.resource(folder / each.name) == each, f"{each.name} has been changed")
@@ -56,6 +58,7 @@ def verify(path: Path, public_key: Path | None = None) -> record.Statement:
         *_of_report(report, read_text(folder / record.JUNIT), plan, claims),
         *_of_samples(samples, plan, claims),
         *_of_plan(plan, statement),
+        *_of_accuracy(folder / record.ACCURACY, claims),
     ):
         require(holds, complaint)
     return statement
@@ -87,6 +90,17 @@ def _of_samples(samples: Samples, plan: Plan, claims: record.Predicate) -> Itera
     fit = all(each.prompt_tokens <= plan.context for each in exchanges)
     drafted = any(each.drafted_tokens for each in exchanges) or unspeculated(HEADLINE.name) in claims.measured
     yield fit and (plan.speculation != "off" or not drafted), "its samples are of another plan"
+
+
+def _of_accuracy(file: Path, claims: record.Predicate) -> Iterator[Condition]:
+    if claims.accuracy:
+        found = validated(Accuracy, read_text(file), file)
+        yield (
+            found.model == claims.model and found.scores == claims.accuracy,
+            "its scores are not its answers'",
+        )
+        sound = all(score.reference and not score.is_worse for score in claims.accuracy.values())
+        yield sound, "its scores do not show it to be as good as the reference"
 
 
 def _of_plan(plan: Plan, statement: record.Statement) -> Iterator[Condition]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hybrid.cli.accuracy import AccuracyOptions
 from hybrid.cli.examine import Quick
 from hybrid.cli.options import PlacementOptions, with_option_groups
 from planner.common.errors import HybridError
@@ -24,6 +25,10 @@ Paths = Annotated[list[Path], typer.Argument(help="Certificates, or folders to s
 @with_option_groups
 def certify(
     options: PlacementOptions,
+    accuracy: AccuracyOptions,
+    evaluate: Annotated[
+        bool, typer.Option("--eval", help="Also run the accuracy suites, beside the unmodified engine.")
+    ] = False,
     matrix: Annotated[
         Path | None, typer.Option(help="Certify the cells of this file, in place of MODEL.")
     ] = None,
@@ -42,13 +47,18 @@ def certify(
     from hybrid.evaluate.bench.scenarios import HEADLINE, unspeculated
     from hybrid.images.tool import Image
 
+    if not evaluate and accuracy != AccuracyOptions():
+        raise HybridError("The options of the accuracy suites need --eval.")
+    if evaluate and image:
+        raise HybridError("An image has no accuracy harnesses.", "Start it, and use `hybrid eval URL`.")
+    selection = accuracy.selection() if evaluate else None
     sign = partial(signing.sign, key=signing.signer(key)) if key else None
     found = Image.named(image) if image else None
 
     def one(asked: PlacementOptions, folder: Path) -> "Statement":
         model, request = asked.load()
         if not found:
-            return certify.certify(model, request, folder, quick, sign)
+            return certify.certify(model, request, folder, quick, sign, selection)
         files = [
             ("", model.files[0]),
             ("--mmproj=", request.projector),
@@ -77,6 +87,8 @@ def certify(
         claims = one(options, out).predicate
         predicted, plain = claims.predicted, unspeculated(HEADLINE.name)
         print(f"Certificate {claims.id}{' (quick)' if quick else ''} is in {out}.")
+        for suite, score in claims.accuracy.items():
+            print(f"{suite} {score}")
         for phase, scenario, name, expected in (
             ("prefill", HEADLINE.name, "prefill_tps", predicted.prefill_tps),
             ("decode", HEADLINE.name, "decode_tps_per_user", predicted.decode_tps),

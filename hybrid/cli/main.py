@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hybrid.cli import (
+    accuracy,
     cache,
     cert,
     devices,
@@ -39,6 +40,7 @@ for command in (
     cert.certify,
 ):
     app.command()(command)
+app.command("eval")(accuracy.evaluate)
 app.add_typer(models.app, name="models")
 app.add_typer(cert.app, name="cert")
 app.add_typer(image.app, name="image")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from hybrid.evaluate.client import CHAT, Client, Reply
 from hybrid.evaluate.prompts import Prompts
 
-Group = Literal["protocol", "answers", "agents", "ability", "placement"]
+Group = Literal["protocol", "answers", "agents", "ability", "placement", "accuracy"]
 
 
 class Failed(Exception):

@@ -35,7 +35,7 @@ def key_pair(folder, name):
 
 
 @pytest.fixture(scope="module")
-def home(smollm, tmp_path_factory):
+def home(smollm, nltk_data, tmp_path_factory):
     """A matrix as Windows saves it, with a cell that runs and one that cannot."""
     folder = tmp_path_factory.mktemp("certify")
     cells = f'[[cells]]\nmodel = "{smollm}"\nstrategy = " TP"\ncpu_domains = 2\nctx = 1024\n'
@@ -46,6 +46,7 @@ def home(smollm, tmp_path_factory):
         "--matrix",
         folder / "matrix.toml",
         "--quick",
+        *("--eval", "--suites", "ruler", "--sample", "2", "--length", "640"),
         "--out",
         folder / "out",
         "--key",
@@ -110,7 +111,9 @@ def test_signatures(home, copy):
     assert "not signed" in hybrid("cert", "verify", copy, "--key", home / "key.pub", ok=False)
 
 
-@pytest.mark.parametrize("name", [record.CERTIFICATE, record.PLAN, record.E2E, record.JUNIT, record.SAMPLES])
+@pytest.mark.parametrize(
+    "name", [record.CERTIFICATE, record.PLAN, record.E2E, record.JUNIT, record.SAMPLES, record.ACCURACY]
+)
 def test_any_edit_or_loss_shows(copy, name):
     file = copy / name
     file.write_text(
@@ -135,6 +138,15 @@ def forge(folder, change):
     ]
     fields["predicate"]["checksum"] = record.checksum(json.dumps(fields))
     (folder / record.CERTIFICATE).write_text(json.dumps(fields))
+
+
+def test_accuracy_is_bound_to_its_answers(copy):
+    score = verify(copy).predicate.accuracy["ruler"]
+    assert score.items == 2 and score.reference and not score.is_worse
+    (copy / record.ENVELOPE).unlink()
+    forge(copy, lambda claims: claims["accuracy"]["ruler"]["accuracy"].update(low=0.99))
+    with pytest.raises(HybridError, match="not its answers'"):
+        verify(copy)
 
 
 def test_forgeries(copy):
@@ -249,7 +261,7 @@ def test_a_model_that_emits_noise_gets_no_certificate(shaped, tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == [record.E2E, record.JUNIT]
 
 
-@pytest.mark.parametrize(("name", "cells"), [("any-machine", 7), ("dual-xeon-mixed", 19)])
+@pytest.mark.parametrize(("name", "cells"), [("any-machine", 8), ("dual-xeon-mixed", 19)])
 def test_the_published_matrices(name, cells):
     assert len({cell.folder for cell in matrix.read_matrix(CERTS / f"{name}.toml").cells}) == cells
 
