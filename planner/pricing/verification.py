@@ -29,12 +29,12 @@ class Verification:
         if times and each:
             self.passes[Pass(each * sequences, sequences, self.depth, each * sequences)] += times
 
-    def add_mixed(self, times: float, tokens: float) -> None:
-        """Passes with all the users in them, and with so many tokens on average."""
+    def add_uneven(self, times: float, tokens: float) -> None:
+        """Passes in a pool, of so many tokens on average. Each token is masked against every user's cache."""
         fewer, share = divmod(tokens, 1)
         for count, often in ((int(fewer), times * (1 - share)), (int(fewer) + 1, times * share)):
             if often:
-                self.passes[Pass(count, self.users, self.depth, count)] += often
+                self.passes[Pass(count, 1, self.users * self.depth, count)] += often
 
     def add_replays(self, drafts: float, length: int, chance: float) -> None:
         """A recurrent state cannot go back, so a draft that fails is run again as far as it was right."""
@@ -68,7 +68,10 @@ def verification(model: Model, settings: Settings, text: Acceptance, users: int,
         work.add(taken.others * filled, 1 + most, 1)
         work.add(taken.others * (1 - filled), 1, 1)
     elif settings.kv_pool and not any(layer.state_bytes for layer in model.layers):
-        work.add_mixed(taken.total, users * (1 + taken.counts.drafted / taken.total))
+        even = 0 if most and settings.draft_floor else taken.total * (taken.others / taken.total) ** users
+        work.add(even, 1 + most, users)
+        if uneven := taken.total - even:
+            work.add_uneven(uneven, users * (taken.total + taken.counts.drafted - even * (1 + most)) / uneven)
     elif settings.draft_floor:  # the drafts differ in length
         work.add(taken.total, 1, users)
         work.add(taken.others * filled * users, most, 1)

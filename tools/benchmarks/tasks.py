@@ -106,5 +106,10 @@ EDITS = {
     ),
 }
 # Sampled, since a small model that is greedy falls into loops, and lookup would be flattered by them.
-# All are equally long, because the rate of several users depends on which of them finish first.
-PROSE = tuple(_asking(text, temperature=0.7, seed=1, max_tokens=256, ignore_eos=True) for text in QUESTIONS)
+# Their lengths are set, because the rate of several users depends on which of them finish first. They differ,
+# as real answers' do: a slot that ends early parts its neighbours into two passes, with or without drafts.
+LENGTHS = (288, 192, 352, 224, 160, 320, 256, 256)
+PROSE = tuple(
+    _asking(text, temperature=0.7, seed=1, max_tokens=length, ignore_eos=True)
+    for text, length in zip(QUESTIONS, LENGTHS, strict=True)
+)

@@ -103,6 +103,10 @@ def test_a_recurrent_model_replays_and_other_users_wait(plan, shaped):
     together = verification(dense, settings, AGENT, 8, 0)
     assert {(each.tokens, each.sequences) for each in together.passes} == {(8, 8), (15, 1)}
     assert tokens(together) == pytest.approx(8 * tokens(plain))
+    pooled = verification(dense, settings.but(kv_pool=8 * 4096), AGENT, 8, 100)
+    assert tokens(pooled) == pytest.approx(tokens(together))
+    assert sum(pooled.passes.values()) < sum(together.passes.values())
+    assert {(each.sequences, each.depth) for each in pooled.passes} == {(8, 100), (1, 800)}
 
 
 def test_a_floor_is_set_where_drafts_need_not_share_a_pass(plan):
