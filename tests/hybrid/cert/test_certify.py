@@ -227,7 +227,7 @@ def test_another_runs_file_shows_even_when_hashed_in(signed, other, name, cause)
 def test_a_report_keeps_names_as_text(copy, tmp_path):
     name = "<script>|*a*</script> & [b](c)"
     (copy / record.ENVELOPE).unlink()
-    for file in (copy / record.PLAN, copy / record.E2E):
+    for file in (copy / record.PLAN, copy / record.E2E, copy / record.ACCURACY):
         file.write_text(file.read_text().replace('"SmolLM2-135M-Instruct-Q8_0"', json.dumps(name)))
     forge(copy, lambda claims: claims.update(model=name))
     table = hybrid("cert", "report", copy, "--out", tmp_path / "report")

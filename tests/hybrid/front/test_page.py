@@ -166,3 +166,16 @@ def test_one_model_and_a_server_that_has_ended(browser, shaped):
         expect(page.locator("#problem")).to_contain_text("Not sent")
         expect(page.get_by_label("Message")).to_have_value("Anyone there?")
         expect(page.locator("#health")).to_have_text("not answering")
+
+
+def test_a_prompt_that_is_being_read(page):
+    def reading(route):
+        status = route.fetch().json()
+        for model in status["models"]:
+            model["prefills"] = [{"read_tokens": 300, "prompt_tokens": 900}]
+        route.fulfill(json=status)
+
+    page.route("**/status", reading)
+    expect(page.get_by_label("Reading a prompt: 300 of 900 tokens")).to_have_js_property("position", 1 / 3)
+    page.unroute_all(behavior="wait")
+    expect(page.locator("progress")).to_have_count(0)
