@@ -69,6 +69,9 @@ def model_named(request, shaped):
         "tiny": lambda: shaped("tiny", mtp=True),
         "tiny-moe": lambda: shaped("tiny-moe", mtp=True),
         "tiny-fused": lambda: shaped("tiny-moe", "UD-IQ3_S", fused=True),
+        "tiny-latent": lambda: shaped("tiny-latent"),
+        "tiny-attentive": lambda: shaped("tiny", attention_gain=16),
+        "tiny-attentive-moe": lambda: shaped("tiny-moe", attention_gain=16),
         "tiny-gpt-oss": lambda: shaped("tiny-gpt-oss", "MXFP4"),
     }
     return lambda name: variants[name]() if name in variants else request.getfixturevalue(name)

@@ -37,7 +37,9 @@ def placement_arguments(
     if plan.yarn:
         arguments += ["--rope-scaling", "yarn", "--rope-scale", str(plan.yarn.scale * SCALE_MARGIN)]
         arguments += ["--yarn-orig-ctx", str(plan.yarn.original_context)]
-    return [*arguments, "--flash-attn", "auto" if plan.flash_attention else "off"]
+    # With "auto" the engine would give up flash attention on finding it away from a layer's device.
+    flash = "on" if plan.context_devices else "auto" if plan.flash_attention else "off"
+    return [*arguments, "--flash-attn", flash]
 
 
 def server_arguments(plan: Plan, names: Mapping[str, str]) -> list[str]:

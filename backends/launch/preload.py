@@ -7,7 +7,7 @@ from planner.common.errors import HybridError
 
 
 def preloading(library: Path, purpose: str, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """For a program that runs in `folder`.
+    """For a program that runs in `folder`, or in the library's own.
 
     The loader would only warn of a missing library, and splits a path at its spaces.
     """

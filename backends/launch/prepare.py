@@ -11,10 +11,13 @@ from backends.engine.build import Engine
 from backends.engine.runtime import Runtime
 from backends.launch import arguments, plugin, rpc
 from backends.launch.experts import ExpertMap
+from backends.launch.preload import preloading
 from backends.launch.rotation import rotation_env
 from backends.launch.strategies.registry import launcher_of
 from backends.remote import client
 from planner.plan.record import Plan
+
+DIVIDER = "libhybrid-context-parallel.so"
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,11 @@ def prepare_launch(plan: Plan, runtime: Runtime) -> Iterator[Launch]:
             buffers |= {device.id: f"RPC{n}[{rpc_servers[-1].endpoint}]" for n, device in enumerate(group)}
         setup = launcher_of(plan.placement).plugin_setup(plan.placement, plan.model, names)
         lines = [*plugin.cpu_lines(runtime.selection, plan, local), *setup.lines]
+        if plan.context_devices:
+            lines.append(f"context {' '.join(names[device] for device in plan.context_devices)}")
         env = {**view.env, **plugin.configure(view.engine, folder, "engine", lines)}
+        if plan.context_devices:
+            env |= preloading(view.engine.bin / DIVIDER, "divides the KV cache", folder, env)
         if any(device.id.worker for device in plan.devices):
             env["GGML_RPC_NO_COMM"] = "1"  # or the hosts would connect to each other, on further ports
         placed = arguments.placement_arguments(

@@ -30,8 +30,8 @@ def binding(launch: Launch) -> str:
 
 def _bound(arguments: Sequence[str]) -> Iterator[tuple[str, ...]]:
     for flag, value in zip(arguments, [*arguments[1:], ""], strict=True):
-        if flag.startswith(SETTING_FLAGS):
-            yield flag, value
+        if flag.startswith(SETTING_FLAGS):  # a divided cache insists on the flash attention of "auto"
+            yield flag, "auto" if (flag, value) == ("--flash-attn", "on") else value
         elif flag == "--kv-unified":
             yield (flag,)
         elif flag == "--spec-type":  # a lookup keeps nothing in the state

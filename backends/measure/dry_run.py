@@ -4,8 +4,12 @@ from backends.engine import probe
 from backends.engine.runtime import Runtime
 from backends.launch.prepare import prepare_launch
 from backends.launch.strategies.registry import launcher_of
+from planner.model.facts import read_model
 from planner.plan.placement import lead_of
 from planner.plan.record import HOST, Plan, Usage
+from planner.pricing import context_parallel
+
+DIVIDED_CACHE = "context"  # the plugin's name for the device that has it
 
 
 def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
@@ -19,6 +23,9 @@ def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
         usage[HOST] = measured.get(HOST, Usage())
     for name, more in launcher_of(plan.placement).unattributed_usage(plan.placement, measured).items():
         usage[name] += more
+    if plan.context_devices:
+        for name, more in _context_parts(plan, measured.get(DIVIDED_CACHE, Usage()).context_bytes).items():
+            usage[name] += more
     # The probe loads no adapter. The engine puts each of its matrices with the one that it changes.
     holders = {name: usage[name].weights_bytes for name in lead_of(plan.placement).devices}
     for name, weights in holders.items():
@@ -26,3 +33,18 @@ def dry_run(runtime: Runtime, plan: Plan) -> dict[str, Usage]:
             weights_bytes=plan.model.adapter_bytes * weights // max(1, sum(holders.values()))
         )
     return usage
+
+
+def _context_parts(plan: Plan, whole_bytes: int) -> dict[str, Usage]:
+    """The engine sees a divided cache as one device's, and knows nothing of the parts' workspaces."""
+    model = read_model(plan.model.files[0])
+    return {
+        device.id: Usage(
+            context_bytes=whole_bytes * context_parallel.part_cells(plan) // plan.cache_tokens,
+            compute_bytes=context_parallel.workspace_bytes(
+                plan, model.heads, model.head_size, plan.kernels and device.domain and not device.isolated
+            ),
+        )
+        for device in plan.devices
+        if device.id in plan.context_devices
+    }

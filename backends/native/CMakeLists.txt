@@ -17,7 +17,7 @@ include_directories(SYSTEM "${ENGINE_SOURCE}/ggml/include" "${ENGINE_SOURCE}/ggm
 link_directories("${ENGINE_BIN}")
 
 find_package(Threads REQUIRED)
-file(GLOB plugin_sources plugin/*.cpp threads/*.cpp domain/*.cpp overlay/*.cpp)
+file(GLOB plugin_sources plugin/*.cpp threads/*.cpp domain/*.cpp overlay/*.cpp context/*.cpp)
 add_library(hybrid MODULE ${plugin_sources})
 set_target_properties(hybrid PROPERTIES CXX_VISIBILITY_PRESET hidden)
 # The domains' threads never end, so the library must never be unloaded.
@@ -67,6 +67,11 @@ target_link_libraries(hybrid-tally PRIVATE ${CMAKE_DL_LIBS})
 add_library(hybrid-pacing MODULE preload/pacing.cpp)
 target_include_directories(hybrid-pacing SYSTEM PRIVATE "${ENGINE_SOURCE}/include" "${ENGINE_SOURCE}/src")
 target_link_libraries(hybrid-pacing PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(hybrid-context-parallel MODULE preload/context_parallel.cpp)
+target_include_directories(hybrid-context-parallel SYSTEM PRIVATE "${ENGINE_SOURCE}/include" "${ENGINE_SOURCE}/src")
+target_compile_options(hybrid-context-parallel PRIVATE -fno-access-control -Wno-invalid-offsetof)
+target_link_libraries(hybrid-context-parallel PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB probe_sources probe/*.cpp)
 add_executable(hybrid-probe ${probe_sources})

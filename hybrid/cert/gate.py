@@ -38,6 +38,7 @@ def reference_plan(model: Model, plan: Plan, runtime: Runtime) -> Plan:
     """The unmodified engine with its default kernels. On one undivided CPU, these forms use no plugin."""
     base = Request(
         cpu_domains=1,
+        context_parallel=1,
         context=plan.context,
         rope_scale=plan.rope_scale,
         slots=1,

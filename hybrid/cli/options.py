@@ -16,6 +16,7 @@ from hybrid.models.found import Found
 from planner.common.errors import HybridError
 from planner.common.units import parse_size
 from planner.model.adapter import read_adapter
+from planner.model.engine_facts import MAX_DEVICES
 from planner.model.facts import Model, read_model, require_projector
 from planner.plan.placement import StrategyName
 from planner.plan.record import KvType, RopeScaling, Speculation
@@ -57,6 +58,10 @@ class PlacementOptions:
         str | None, option("A cache of host experts on the lead card.", metavar="SIZE")
     ] = None
     move_experts: Annotated[bool, option("Move busy experts to faster devices while serving.")] = True
+    context_parallel: Annotated[
+        int | None,
+        option("Divide the KV cache by position among this many devices.", min=1, max=MAX_DEVICES - 1),
+    ] = None
     workload: Annotated[
         str, option("What to be fastest at.", metavar="agent|chat|batch|PROMPT,OUTPUT,USERS[,CACHED%]")
     ] = "agent"
@@ -139,6 +144,7 @@ class PlacementOptions:
                 experts=self.experts,
                 expert_cache_bytes=cache_bytes,
                 move_experts=self.move_experts,
+                context_parallel=self.context_parallel,
                 workload=workload,
                 packed=self.pack,
                 kernels=self.kernels,

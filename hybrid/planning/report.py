@@ -74,7 +74,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     if plan.predicted_full:
         _, decode, _, first_token = _speeds(plan.predicted_full, 1)
         yield f"        with the context full: decode {decode}, and {first_token} to read it all"
-    if predicted.prefill_range_tps and (novel := unpublished(plan.placement)):
+    if predicted.prefill_range_tps and (novel := unpublished(plan.placement, plan.context_devices)):
         yield f"        It may be outside these ranges: no published result behind them has {novel}."
     yield from plan.notes
 
@@ -157,6 +157,7 @@ def _settings(plan: Plan) -> list[str]:
     on_cpu = any(device.id.is_cpu for device in plan.devices)
     facts = [plan.strategy, f"{plan.slots} slot{'s' if plan.slots > 1 else ''} of {plan.context:,} tokens"]
     facts += [f"a pool of {plan.cache_tokens:,}" if plan.kv_pool else ""]
+    facts += [f"the context in {len(plan.context_devices)} parts" if plan.context_devices else ""]
     facts += [f"micro-batch {plan.micro_batch}", "" if plan.flash_attention else "no flash attention"]
     facts += [
         "plain weights" if on_cpu and not plan.packed else "",
@@ -180,6 +181,8 @@ def _bar(device: PlannedDevice) -> str:
 
 def _parts(plan: Plan, device: PlannedDevice) -> Iterator[str]:
     yield from strategy_of(plan.placement).describe(plan.placement, device.id)
+    if device.id in plan.context_devices:
+        yield f"1/{len(plan.context_devices)} of the context"
     if device.threads:
         yield f"{device.threads} thread{'s' if device.threads > 1 else ''}"
     if device.isolated and not device.id.worker:

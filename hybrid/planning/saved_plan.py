@@ -98,6 +98,11 @@ def _model_differences(plan: Plan, model: Model) -> Iterator[str]:
     )
     if {*placement.devices} != {device.id for device in plan.devices} or plan.strategy != placement.strategy:
         yield "its placement disagrees with its strategy or its list of devices"
+    holders = {device.id for device in plan.devices if device.domain or not device.id.is_cpu}
+    if len(holders.intersection(plan.context_devices)) < len(plan.context_devices):
+        yield "its context_devices are not different cards or CPU domains of its placement"
+    if plan.context_devices and not plan.flash_attention:
+        yield "it divides the context without flash attention"
     yield from strategy_of(placement).mismatches(placement, model)
 
 

@@ -41,6 +41,8 @@ class Settings(Record):
     slots: int = 1
     kv_pool: int | None = Field(default=None, gt=0)
     """The tokens of a KV cache that all the slots share."""
+    context_devices: tuple[DeviceId, ...] = ()
+    """With context parallelism: the devices among which the KV cache is divided by position."""
     kv_type: KvType = "f16"
     flash_attention: bool = True
     batch: int = 2048

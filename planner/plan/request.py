@@ -22,6 +22,8 @@ class Request:
     experts: Literal["spread", "layers"] | None = None
     expert_cache_bytes: int | None = None
     move_experts: bool = True
+    context_parallel: int | None = None
+    """The devices among which the KV cache is divided by position. 1 leaves it with its layers."""
     workload: Workload = WORKLOADS["agent"]
     packed: bool | None = None
     kernels: bool = True
@@ -57,4 +59,5 @@ class Request:
     def unplaced(self) -> "Request":
         """With the placement left to the planner."""
         open_: dict[str, Any] = dict.fromkeys(("strategy", "lead_strategy", "experts", "expert_cache_bytes"))
+        open_["context_parallel"] = 1 if self.context_parallel == 1 else None
         return replace(self, devices=(), split=(), lead=(), **open_)

@@ -20,6 +20,7 @@ from planner.pricing.work import Pass, layer_times, matrices_s
 STREAMED_FROM_TOKENS = 32  # the engine sends host weights to a card for batches of this size
 SAMPLING_S_PER_ENTRY, STEP_S = 5e-9, 150e-6  # the server's own work, on one core
 RPC_LATENCY_S = 120e-6
+WAKE_S = 40e-6  # the host's thread sleeps while a domain works
 # Timed rates are typical ones, which a model that fits a cache beats, and so does a quieter hour.
 HEADROOM, ESTIMATED_HEADROOM = 4, 20
 
@@ -174,10 +175,14 @@ def link_s(job: Job, device: Device, size: float) -> float:
     return rates["latency"] + size * rates["copy"] + (RPC_LATENCY_S + size / 2e9 if device.isolated else 0)
 
 
+def wake_s(device: Device) -> float:
+    return WAKE_S if device.is_cpu else 0
+
+
 def _drafter_s(job: Job, placement: Placement, work: Pass) -> float:
     """One pass of the MTP layer or the draft model, which is on the device that has the head."""
     device = job.devices[lead_of(placement).devices[-1]]
-    times = layer_times(job, device, work._replace(outputs=work.tokens))
+    times = layer_times(job.undivided, device, work._replace(outputs=work.tokens))
     head_s = matrices_s(job, device, job.model.head, work.outputs) if work.outputs else 0
     if job.settings.draft_vocabulary and device.is_cpu and job.settings.packed and not job.settings.amx:
         head_s *= min(1, job.settings.draft_vocabulary / job.model.vocabulary)

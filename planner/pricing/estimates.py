@@ -28,7 +28,7 @@ def with_ranges(prediction: Prediction) -> Prediction:
     )
 
 
-def unpublished(placement: Placement) -> str:
+def unpublished(placement: Placement, context_devices: Sequence[str] = ()) -> str:
     """What it does that none of the published results did, so that the range may not hold. Often nothing."""
     lead, names = lead_of(placement), placement.devices
     cpus, vendors = [name for name in names if name.is_cpu], {name.kind for name in names if not name.is_cpu}
@@ -38,6 +38,7 @@ def unpublished(placement: Placement) -> str:
         "several CPU domains": len(cpus) > 1,
         "layers on both a CPU and a card": len({name.is_cpu for name in lead.devices}) > 1,
         "tensor-parallel prefill": isinstance(lead, TensorParallel),
+        "context parallelism": bool(context_devices),
     }
     return " or ".join(what for what, found in novelties.items() if found)
 

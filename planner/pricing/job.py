@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -67,6 +67,16 @@ class Job:
     def kinds(self) -> list[tuple[Layer, int]]:
         """The different main layers, and how many there are of each."""
         return list(Counter(self.model.layers[: self.main_layers]).items())
+
+    def divides(self, layer: Layer) -> bool:
+        """Whether context parallelism has this main layer's KV cache. A sliding window's is too small."""
+        return bool(self.settings.context_devices and layer.kv_values and not layer.window)
+
+    @cached_property
+    def undivided(self) -> "Job":
+        """For MTP layers and a draft model, which keep their caches whole."""
+        whole = self.settings.but(context_devices=())
+        return replace(self, settings=whole) if self.settings.context_devices else self
 
     @cached_property
     def _known(self) -> dict[Any, Any]:

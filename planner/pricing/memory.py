@@ -20,9 +20,9 @@ def layer_bytes(job: Job, with_experts: bool = True) -> list[tuple[int, int]]:
         sizes = [
             (
                 adapted + layer.weights_bytes - (0 if with_experts else layer.expert_bytes),
-                _cache_bytes(job, layer),
+                _cache_bytes(job if number < job.main_layers else job.undivided, layer),
             )
-            for layer in job.model.layers[: job.loaded_layers]
+            for number, layer in enumerate(job.model.layers[: job.loaded_layers])
         ]
         return sizes + [(0, 0)] * (len(job.model.layers) - job.loaded_layers)
 
@@ -31,7 +31,7 @@ def layer_bytes(job: Job, with_experts: bool = True) -> list[tuple[int, int]]:
 
 def _cache_bytes(job: Job, layer: Layer) -> int:
     settings = job.settings
-    tokens, slots = settings.cache_tokens, settings.slots
+    tokens, slots = 0 if job.divides(layer) else settings.cache_tokens, settings.slots
     if layer.window:
         caches = 1 if settings.kv_pool else slots
         tokens = min(tokens, caches * padded(layer.window * slots // caches + settings.micro_batch))
@@ -56,7 +56,7 @@ def companions(job: Job) -> Usage:
     draft = job.request.draft
     return Usage(
         weights_bytes=job.projector_bytes + (draft.size_bytes if draft else 0),
-        context_bytes=sum(_cache_bytes(job, layer) for layer in draft.layers) if draft else 0,
+        context_bytes=sum(_cache_bytes(job.undivided, layer) for layer in draft.layers) if draft else 0,
     )
 
 

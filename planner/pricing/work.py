@@ -78,16 +78,24 @@ def layer_time(job: Job, device: Device, layer: Layer, work: Pass) -> LayerTime:
 
 
 def _context_s(job: Job, rates: Rates, layer: Layer, work: Pass) -> float:
-    model, rows, seconds = job.model, work.tokens / work.sequences, 0.0
-    if layer.kv_values:
-        stem = pieces.attention_stem(model, job.settings.flash_attention, job.settings.kv_type)
+    rows, seconds = work.tokens / work.sequences, 0.0
+    if layer.kv_values and not job.divides(layer):
         depth = min(work.depth, layer.window + rows) if layer.window else work.depth
-        if not job.settings.flash_attention:  # it computes the masked part too
-            depth = math.ceil((depth + rows / 2) / 256) * 256
-        seconds += model.heads * model.head_size * depth * rates.at(stem, pieces.ATTENTION_ROWS, rows)
+        seconds += attention_s(job, rates, work, depth)
     if layer.state_bytes:
-        seconds += layer.state_bytes / 4 * rates.at("delta", pieces.DELTA_ROWS, rows)
-    return seconds * work.sequences
+        seconds += work.sequences * layer.state_bytes / 4 * rates.at("delta", pieces.DELTA_ROWS, rows)
+    return seconds
+
+
+def attention_s(job: Job, rates: Rates, work: Pass, depth: float) -> float:
+    """In one layer, over so many cached tokens."""
+    model, rows = job.model, work.tokens / work.sequences
+    stem = pieces.attention_stem(model, job.settings.flash_attention, job.settings.kv_type)
+    if not job.settings.flash_attention:  # it computes the masked part too
+        depth = math.ceil((depth + rows / 2) / 256) * 256
+    return (
+        work.sequences * model.heads * model.head_size * depth * rates.at(stem, pieces.ATTENTION_ROWS, rows)
+    )
 
 
 def layer_times(job: Job, device: Device, work: Pass) -> list[LayerTime]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -13,7 +13,7 @@ from planner.pricing import cost, memory
 from planner.pricing.job import Infeasible, Job
 from planner.pricing.noise import SURE
 from planner.pricing.rate_table import RateTable, RetimedTable
-from planner.search import settings
+from planner.search import context_parallel, settings
 from planner.strategies import shares
 from planner.strategies.registry import STRATEGY_NAMES, strategy_named, strategy_of
 
@@ -39,12 +39,29 @@ class Outcome:
 
 
 def search(job: Job, other_devices: Sequence[Mapping[str, Device]] = ()) -> Outcome:
+    count = job.request.context_parallel or 1
+    outcome = _search(
+        job,
+        other_devices,
+        lambda devices: context_parallel.divided(job, devices, count) if count > 1 else job,
+    )
+    short = any(reason.short_bytes for _, reason in outcome.refusals.values())
+    if outcome.choices or not short or not job.request.context or job.request.context_parallel:
+        return outcome
+    # A context that was asked for may fit only if it is divided.
+    divided = _search(job, other_devices, lambda devices: next(context_parallel.options(job, devices), job))
+    return divided if divided.choices else outcome
+
+
+def _search(
+    job: Job, other_devices: Sequence[Mapping[str, Device]], job_on: Callable[[Sequence[Device]], Job]
+) -> Outcome:
     outcome, sets = Outcome(), list(_device_sets(job))
     for strategy in [job.request.strategy] if job.request.strategy else STRATEGY_NAMES:
         found, refusals = [], []
         for devices in strategy_named(strategy).device_sets(job, sets) or sets[-1:]:
             try:
-                found.append(best_on(job, strategy, devices))
+                found.append(best_on(job_on(devices), strategy, devices))
             except Infeasible as reason:
                 refusals.append((tuple(device.id for device in devices), reason))
         found.sort(key=_order)
@@ -96,6 +113,8 @@ def best_on(job: Job, name: StrategyName, devices: Sequence[Device]) -> Choice:
     strategy = strategy_named(name)
     if len(devices) > strategy.max_devices:
         raise Infeasible(f"one worker takes at most {MAX_DEVICES} devices, the overlay among them")
+    if job.settings.context_devices:
+        context_parallel.require_supported(job, devices, strategy.max_devices)
     choices, refusal = [], Infeasible("nothing fits")
     for placement in strategy.propose(job, devices):
         try:
@@ -143,6 +162,8 @@ def _refined(choice: Choice, other_devices: Sequence[Mapping[str, Device]]) -> C
         names = strategy_of(choice.placement).proposed_for(choice.placement)
         has_amx = any("amx" in device.layouts for device in job.devices.values())
         jobs = [replace(job, settings=s) for s in settings.variations(job.settings, job.request, has_amx)]
+        if context_parallel.can_be_faster(job):
+            jobs += context_parallel.options(job, [job.devices[name] for name in names])
         for other in jobs + [
             replace(job, devices=devices) for devices in other_devices if devices != job.devices
         ]:

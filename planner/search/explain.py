@@ -49,11 +49,13 @@ def candidates(outcome: Outcome) -> tuple[Candidate, ...]:
 def nothing_fits(job: Job, outcome: Outcome, fits: Callable[[int], bool]) -> HybridError:
     request, context = job.request, job.settings.context
     reasons = [outcome.refusals[strategy][1] for strategy in STRATEGY_NAMES if strategy in outcome.refusals]
+    if (request.context_parallel or 1) > 1:  # that one device is too few says least
+        reasons = reasons[1:] or reasons
     reason = min(reasons, key=lambda each: each.short_bytes or math.inf)
     how = f" as {request.strategy}" if request.strategy else ""
     cause = f"{job.model.name} cannot run{how} with {context:,} tokens of context: {reason}."
     if not reason.short_bytes:
-        lone = len(job.devices) == 1 and request.strategy != "single"
+        lone = len(job.devices) < (request.context_parallel or 2) and request.strategy != "single"
         return HybridError(cause, "--cpu-domains N divides the CPU into N devices." if lone else "")
     low, high = 0, context // CONTEXT_STEP
     while low < high:

@@ -19,7 +19,8 @@ def best_plan(planner: Planner) -> Plan:
     plan = planner.best()
     plan = plan.but(notes=(*plan.notes, cost)) if (cost := planner.cost_of_options(plan)) else plan
     placed_by_hand = request.strategy or request.devices or request.lead or request.split
-    if request.replicas or placed_by_hand or request.workload.users < MANY_USERS:
+    divided = (request.context_parallel or 1) > 1
+    if request.replicas or placed_by_hand or divided or request.workload.users < MANY_USERS:
         return plan
     counts = {n for alike in _alike(planner) for n in range(2, len(alike) + 1) if len(alike) % n == 0}
     options = [_planners(planner, count) for count in sorted(counts) if count <= request.workload.users]

@@ -65,7 +65,7 @@ def _lookups(job: Job, given: Settings) -> Iterator[Settings]:
 class _Chooser:
     def __init__(self, job: Job, placement: Placement) -> None:
         self.job, self.placement = job, placement
-        self._pass_parts = cache(partial(strategy_of(placement).pass_parts, job, placement))
+        self._pass_parts = cache(partial(strategy_of(placement).all_parts, job, placement))
         self._token_s = cache(self._token_seconds)
         self._fits = cache(self._would_fit)
 

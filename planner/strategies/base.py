@@ -12,7 +12,7 @@ from planner.model.engine_facts import MAX_DEVICES
 from planner.model.facts import Model
 from planner.plan.placement import Lead, Placement, lead_of
 from planner.plan.record import HOST, Ceiling, Usage
-from planner.pricing import cost, memory
+from planner.pricing import context_parallel, cost, memory
 from planner.pricing.cost import Parts, Price
 from planner.pricing.job import Job
 from planner.pricing.scales import Scales
@@ -83,11 +83,18 @@ class Strategy(ABC, Generic[P]):
         cards = [name for name in lead_of(placement).devices if name != on_host]
         if on_host and cards and job.settings.stream_weights:
             usage[cards[0]] += Usage(compute_bytes=memory.streaming_bytes(job))
+        for name, part in context_parallel.usage(job).items():
+            usage[name] += part
         usage[on_host or HOST] += Usage(weights_bytes=job.model.input_bytes)
         return dict(usage)
 
+    def all_parts(self, job: Job, placement: P, work: Pass) -> Parts:
+        """Of one pass, with the attention over a divided KV cache, which is the same for every strategy."""
+        lead = job.devices[lead_of(placement).devices[-1]]
+        return self.pass_parts(job, placement, work) | context_parallel.parts(job, lead, work)
+
     def price(self, job: Job, placement: P, scales: Scales | None = None) -> Price:
-        pass_parts: Callable[[Pass], Parts] = partial(self.pass_parts, job, placement)
+        pass_parts: Callable[[Pass], Parts] = partial(self.all_parts, job, placement)
         return cost.price(
             job,
             placement,
@@ -96,7 +103,7 @@ class Strategy(ABC, Generic[P]):
         )
 
     def ceiling(self, job: Job, placement: P) -> Ceiling:
-        return cost.ceiling(job, placement, lambda work: self.pass_parts(job, placement, work))
+        return cost.ceiling(job, placement, lambda work: self.all_parts(job, placement, work))
 
 
 class LeadStrategy(Strategy[L]):
@@ -105,7 +112,7 @@ class LeadStrategy(Strategy[L]):
     divides_experts = False
     """The engine slices whatever experts its devices hold, so none of them can have whole layers' own."""
     pipelined = False
-    """Several micro-batches are in flight at once, unless it leads an overlay."""
+    """Several micro-batches are in flight at once, unless it leads an overlay or the context is divided."""
 
     @abstractmethod
     def propose(self, job: Job, devices: Sequence[Device], with_experts: bool = True) -> Iterator[L]:
@@ -130,10 +137,9 @@ class LeadStrategy(Strategy[L]):
         key = "layer usage", placement, with_experts
         usage = defaultdict(Usage, job.once(key, lambda: self.layer_usage(job, placement, with_experts)))
         usage[placement.devices[-1]] += memory.companions(job)
+        pipelined = self.pipelined and with_experts and not job.settings.context_devices
         for name in placement.devices:
-            usage[name] += Usage(
-                compute_bytes=memory.compute_bytes(job, name, self.pipelined and with_experts)
-            )
+            usage[name] += Usage(compute_bytes=memory.compute_bytes(job, name, pipelined))
         return usage
 
     def pass_parts(self, job: Job, placement: L, work: Pass, with_experts: bool = True) -> Parts:

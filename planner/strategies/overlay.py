@@ -25,8 +25,6 @@ from planner.strategies import shares, stages
 from planner.strategies.base import Strategy
 from planner.strategies.leads import LEAD_NAMES, lead_strategy
 
-WAKE_S = 40e-6  # the host's thread sleeps while a domain works
-
 Counts = tuple[tuple[int, ...], ...]
 
 
@@ -275,10 +273,6 @@ def _workspace_bytes(job: Job, most_experts: int) -> int:
     return 4 * tokens * (model.hidden + min(model.experts_used, most_experts) * values) + MIB
 
 
-def _wake_s(device: Device) -> float:
-    return WAKE_S if device.is_cpu else 0
-
-
 def _spread_parts(job: Job, overlay: Overlay, work: Pass) -> Parts:
     """A layer takes as long as its slowest child, and in a small batch chance decides which that is."""
     model, layers, touched = job.model, _expert_layers(job), experts_touched(job, work.tokens)
@@ -296,7 +290,7 @@ def _spread_parts(job: Job, overlay: Overlay, work: Pass) -> Parts:
     slowest, lead = max(finishes, key=lambda name: finishes[name]), job.devices[overlay.lead.devices[0]]
     # A lead that is one domain dispatches from its own thread.
     inline = len(overlay.lead.devices) == 1 and lead.is_cpu and not lead.isolated
-    hand_over = 0 if inline else 2 * layers * (cost.link_s(job, lead, row_bytes) + _wake_s(lead))
+    hand_over = 0 if inline else 2 * layers * (cost.link_s(job, lead, row_bytes) + cost.wake_s(lead))
     return {f"experts on {slowest}": finishes[slowest], "links": hand_over}
 
 
@@ -325,7 +319,7 @@ def _layers_parts(job: Job, overlay: Overlay, on_host: DeviceId | None, work: Pa
             hop = (
                 cost.link_s(job, lead, rows)
                 + cost.link_s(job, device, rows)
-                + (_wake_s(lead) + _wake_s(device))
+                + (cost.wake_s(lead) + cost.wake_s(device))
             )
             parts["links"] += 2 * share * _expert_layers(job) * hop
     return parts

@@ -55,7 +55,8 @@ class PipelineStrategy(LeadStrategy[Pipeline]):
 
     def prefill_overlap(self, job: Job, placement: Pipeline, work: Pass, tokens: int) -> float:
         """The first micro-batch passes through every stage, and the rest follow at the slowest one's pace."""
-        if self.host_device(job, placement):  # the engine's own backend cannot work beside the others
+        # Neither the engine's own backend nor a divided cache can work beside the other stages.
+        if self.host_device(job, placement) or job.settings.context_devices:
             return 1
         parts = self.pass_parts(job, placement, work)
         alone_s = [parts[f"weights on {name}"] + parts[f"context on {name}"] for name in placement.devices]

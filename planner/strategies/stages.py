@@ -13,7 +13,8 @@ from planner.pricing.work import Pass, matrices_s
 
 
 def host_device(job: Job, devices: Sequence[DeviceId]) -> DeviceId | None:
-    return devices[0] if job.devices[devices[0]].whole_cpu else None
+    first = devices[0]
+    return first if job.devices[first].whole_cpu and first not in job.settings.context_devices else None
 
 
 def usage(job: Job, stages: Sequence[Stage], with_experts: bool) -> dict[str, Usage]:

@@ -10,7 +10,7 @@ from planner.hardware.device_id import DeviceId
 from planner.model.engine_facts import WITHOUT_TENSOR_PARALLEL
 from planner.plan.placement import SHARE_STEPS, Rank, TensorParallel
 from planner.plan.record import Usage
-from planner.pricing import cost, memory
+from planner.pricing import context_parallel, cost, memory
 from planner.pricing.cost import Parts
 from planner.pricing.job import Infeasible, Job
 from planner.pricing.work import Pass, layer_times, matrices_s
@@ -42,8 +42,13 @@ class TensorStrategy(LeadStrategy[TensorParallel]):
                 raise Infeasible(f"--split leaves {devices[split.index(0)].id} no share")
             options = [split]
         else:
-            total = sum(map(sum, memory.layer_bytes(job, with_experts))) + job.model.head_bytes
-            rooms = [device.capacity_bytes - memory.compute_bytes(job, device.id) for device in devices]
+            whole = sum(layer.attention_bytes * count for layer, count in job.kinds if job.divides(layer))
+            total = sum(map(sum, memory.layer_bytes(job, with_experts))) + job.model.head_bytes - whole
+            parts = context_parallel.usage(job)
+            rooms = [
+                d.capacity_bytes - memory.compute_bytes(job, d.id) - whole - parts.get(d.id, Usage()).total
+                for d in devices
+            ]
             rooms[-1] -= memory.companions(job).total
             if sum(rooms) < total:
                 capacity = sum(device.capacity_bytes for device in devices)
@@ -93,11 +98,12 @@ class TensorStrategy(LeadStrategy[TensorParallel]):
             )
             attention_s += cut.repeats * max(mixing) * UNEVENNESS
             feed_forward_s += cut.repeats * max(rest) * UNEVENNESS
+        sums = sum(count * (1 if job.divides(layer) else 2) for layer, count in job.kinds)
         return {
             "the slowest rank's attention": attention_s,
             "the slowest rank's feed-forward": feed_forward_s,
             "the head": _head_s(job, placement, devices, work),
-            "all-reduce": 2 * job.main_layers * _all_reduce_s(job, devices, work),
+            "all-reduce": sums * _all_reduce_s(job, devices, work),
         }
 
     def describe(self, placement: TensorParallel, device: DeviceId) -> Iterator[str]:
@@ -105,13 +111,15 @@ class TensorStrategy(LeadStrategy[TensorParallel]):
 
 
 def _cuts(job: Job, group: TensorParallel) -> list[_LayerCut]:
+    """Where the context is divided, every rank has all of the attention's matrices."""
+
     def compute() -> list[_LayerCut]:
         wanted, layers = [rank.share for rank in group.ranks], job.model.layers
         turns = job.once(("turns", len(wanted)), lambda: _turns(job, len(wanted)))
         return [
             _LayerCut(
                 n,
-                layers[n].attention_cut.shares(wanted, turn),
+                [1] * len(wanted) if job.divides(layers[n]) else layers[n].attention_cut.shares(wanted, turn),
                 layers[n].feed_forward_cut.shares(wanted, turn),
                 repeats,
             )

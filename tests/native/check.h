@@ -59,3 +59,4 @@ inline ggml_cgraph* graph_of(ggml_context* ctx, ggml_tensor* result) {
 void test_threads();
 void test_domains();
 void test_overlay();
+void test_context();

@@ -11,5 +11,6 @@ int main() {
     test_threads();
     test_domains();
     test_overlay();
+    test_context();
     std::puts("passed");
 }

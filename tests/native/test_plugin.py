@@ -12,6 +12,7 @@ domain cpu:0 0 99000000 {first}
 domain cpu:1 -1 99000000 {last}
 domain cpu:2 0,0 99000000 {both}
 lead cpu:0
+context cpu:0 cpu:1 cpu:2
 child cpu:0 500000
 child cpu:1 500000
 child cpu:2 500000
@@ -24,9 +25,14 @@ experts 1 1 0 1 0 1 0 1 0
 def test_under_a_sanitizer(runtime, tmp_path, sanitizer):
     engine, flags = runtime.selection.engine, ("-g1", f"-fsanitize={sanitizer}")
     sources = [
-        file for part in ("plugin", "threads", "domain", "overlay") for file in (NATIVE / part).glob("*.cpp")
+        file
+        for part in ("plugin", "threads", "domain", "overlay", "context")
+        for file in (NATIVE / part).glob("*.cpp")
     ]
-    sources += [native.SOURCES / name for name in ("main.cpp", "threads.cpp", "domains.cpp", "overlay.cpp")]
+    sources += [
+        native.SOURCES / name
+        for name in ("main.cpp", "threads.cpp", "domains.cpp", "overlay.cpp", "context.cpp")
+    ]
     objects = native.objects(tmp_path, [(file, *flags) for file in sources])
     program = tmp_path / "tests"
     subprocess.run([*native.compiler(*flags, *objects, "-o", program), *native.libraries(engine)], check=True)

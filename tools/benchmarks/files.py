@@ -18,6 +18,7 @@ REAL = {
 # Shape, mix, layers and vocabulary.
 SLICES = {
     "27b-slice": ("27b", "IQ4_XS", 4, 15_360),
+    "one-kv-head": ("one-kv-head", "Q4_K_M", 4, 8192),
     "35b-slice": ("35b-a3b", "Q4_K_M", 8, 49_152),
     "35b-mtp-slice": ("35b-a3b", "Q4_K_M", 8, 49_152),
     "35b-iq3-slice": ("35b-a3b", "UD-IQ3_S", 8, 49_152),

@@ -22,7 +22,14 @@ from tools.benchmarks.files import model_file
 from tools.benchmarks.rounds import Figures, interleave, show
 
 # The engine's default settings for every contender, so that only the placement differs.
-PLAIN = Request(strategy="single", flash_attention=True, packed=True, micro_batch=512, speculation="off")
+PLAIN = Request(
+    strategy="single",
+    context_parallel=1,
+    flash_attention=True,
+    packed=True,
+    micro_batch=512,
+    speculation="off",
+)
 TWO = replace(PLAIN, cpu_domains=2, devices=("cpu:0", "cpu:1"), split=(1, 1))
 ONE = replace(PLAIN, cpu_domains=2, devices=("cpu:0",))
 HALVES = replace(TWO, strategy="overlay", lead=("cpu:0",))
@@ -49,7 +56,7 @@ def running(name: str, request: Request) -> Iterator[engine_process.EngineProces
     request = replace(request, context=request.context or 4096, slots=request.slots or 1)
     with (
         prepare_launch(*plan_here(read_model(model_file(name)), request)) as launch,
-        engine_process.start(launch, engine_process.Options(name)) as started,
+        engine_process.start(launch, engine_process.Options(name, saves_slots=True)) as started,
     ):
         started.wait_until_ready()
         yield started

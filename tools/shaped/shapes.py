@@ -21,6 +21,8 @@ class Shape:
     delta_key_heads: int = 16
     mtp: bool = False
     fused: bool = False
+    attention_gain: float = 1
+    """Random attention averages its values away. This scales its output, so that a fault in it shows."""
 
 
 SHAPES = {
@@ -35,7 +37,9 @@ SHAPES = {
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201_088, 131_072, 32, 4),
     "gpt-oss-120b": Shape("gpt-oss", 36, 2880, 64, 8, 64, 2880, 201_088, 131_072, 128, 4),
     "glm-5.2": Shape("glm-dsa", 78, 6144, 64, 1, 256, 2048, 154_880, 1_048_576, 256, 8),
+    "one-kv-head": Shape("llama", 4, 1024, 8, 1, 128, 2816, 8192),
     "tiny": Shape("qwen35", 4, 512, 4, 2, 256, 1024, 1024, delta_value_heads=4, delta_key_heads=4),
     "tiny-moe": Shape("qwen35moe", 4, 512, 4, 2, 256, 512, 1024, 262_144, 16, 4, 4, 4),
+    "tiny-latent": Shape("glm-dsa", 4, 256, 4, 1, 128, 256, 1024, 1_048_576, 8, 2),
     "tiny-gpt-oss": Shape("gpt-oss", 4, 256, 8, 2, 64, 256, 1024, 131_072, 16, 4),
 }

@@ -93,8 +93,11 @@ def tensor_type(name: str, shape: tuple[int, ...], role: Role, mix: str) -> Quan
     return Quant.Q4_0 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
 
-def values(rng: np.random.Generator, name: str, shape: tuple[int, ...], role: Role, kind: Quant) -> Array:
+def values(
+    rng: np.random.Generator, s: Shape, name: str, shape: tuple[int, ...], role: Role, kind: Quant
+) -> Array:
     std = 1.0 if name == "token_embd.weight" else shape[-1] ** -0.5
+    std *= s.attention_gain if name.endswith("attn_output.weight") else 1
     if role in ("ones", "decay"):
         return np.full(shape, 1.0 if role == "ones" else -1.0, np.float32)
     if kind.name in SCALE_AT:
@@ -128,7 +131,7 @@ def write(path: Path, s: Shape, mix: str, sparse: bool = False) -> Path:
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
     for tensor in () if sparse else typed:
-        w.write_tensor_data(values(rng, *tensor))
+        w.write_tensor_data(values(rng, s, *tensor))
     w.close()
     if sparse:
         os.truncate(path, w.ggml_pad(path.stat().st_size, w.data_alignment) + total)

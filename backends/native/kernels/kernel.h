@@ -40,7 +40,7 @@ extern const Products products;
 extern const Kernel decode_attention, prefill_attention;
 }  // namespace vnni
 
-// The source that fusion.h gives to a fused op.
+// The source that fusion.h gives to a fused op. In attention, it is where each row's log-sum-exp goes.
 constexpr int PARTNER = GGML_MAX_SRC - 1;
 // In place of a state that a fused GET_ROWS has not copied: a NaN that no arithmetic makes.
 constexpr uint32_t LEFT_IN_CACHE = 0x7f8ca5e1;

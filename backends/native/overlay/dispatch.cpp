@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "overlay/mover.h"
-#include "overlay/staging.h"
+#include "plugin/staging.h"
 
 namespace hybrid {
 namespace {

@@ -57,6 +57,7 @@ bool read_entry(std::istream& line, Config& result) {
         ChildConfig& child = result.children.emplace_back();
         return bool(line >> child.name >> child.workspace_bytes);
     }
+    if (kind == "context") return !(result.context_parts = rest_of<std::string>(line)).empty();
     if (kind == "lead") return bool(line >> result.lead);
     if (kind == "speeds") return !(result.moving.speeds = rest_of<double>(line)).empty();
     if (kind == "movable") return !(result.moving.children = rest_of<int>(line)).empty();

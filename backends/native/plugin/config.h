@@ -15,6 +15,7 @@
 //   speeds SPEED...                       for each child, how fast it computes experts beside the others
 //   movable CHILD...                      the children among which experts may be moved while serving
 //   model PATH                            a file of the model, from which moved experts are read
+//   context NAME...                       the engine devices among which the KV cache is divided by position
 #pragma once
 
 #include <cstddef>
@@ -56,6 +57,7 @@ struct Config {
     std::string lead;
     std::map<int, std::vector<int>> experts;
     MovingConfig moving;
+    std::vector<std::string> context_parts;
 };
 
 // Empty if the variable is not set.

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <vector>
 
+#include "context/device.h"
 #include "domain/device.h"
 #include "domain/group.h"
 #include "kernels/hook.h"
@@ -20,6 +21,7 @@ void* function_named(ggml_backend_reg_t, const char* name) {
     if (!std::strcmp(name, "ggml_backend_comm_free")) return reinterpret_cast<void*>(group_free);
     if (!std::strcmp(name, "ggml_backend_comm_allreduce_tensor"))
         return reinterpret_cast<void*>(group_allreduce);
+    if (!std::strcmp(name, "hybrid_cache_type")) return reinterpret_cast<void*>(cache_type);
 #ifdef HYBRID_KERNELS
     if (!std::strcmp(name, "hybrid_kernel_variant")) return reinterpret_cast<void*>(hybrid_kernel_variant);
 #endif
@@ -47,6 +49,7 @@ ggml_backend_reg_t new_registry() {
         }
         devices_of(reg).push_back(new_overlay_device(reg, lead));
     }
+    if (!config().context_parts.empty()) devices_of(reg).push_back(new_context_device(reg));
     return reg;
 }
 

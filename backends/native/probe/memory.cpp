@@ -50,7 +50,8 @@ void add_weights(llama_model& model, const std::vector<Usage*>& ranks) {
     }
 }
 
-// The engine gives only the total. A layer's cache is cut like the matrix that reads its heads.
+// The engine gives only the total. A layer's cache is cut like the matrix that reads its heads, unless
+// context parallelism has taken it.
 void add_cache(llama_model& model, const llama_context_params& cparams, size_t total,
                const std::vector<Usage*>& ranks) {
     const llama_hparams& hp = model.hparams;
@@ -58,6 +59,7 @@ void add_cache(llama_model& model, const llama_context_params& cparams, size_t t
     std::vector<double> parts(ranks.size());
     double whole = 0;
     for (uint32_t il = mtp ? hp.n_layer() : 0; il < (mtp ? hp.n_layer_all : hp.n_layer()); il++) {
+        if (!mtp && !hp.is_recr(il) && !hp.is_swa(il) && ggml_backend_dev_by_name("context")) continue;
         const ggml_tensor* reader = hp.is_recr(il) ? model.layers[il].ssm_out : model.layers[il].wo;
         const double tokens = hp.is_swa(il) ? hp.n_swa + cparams.n_ubatch : cparams.n_ctx / cparams.n_seq_max;
         const double size = hp.is_recr(il) ? 4.0 * (hp.n_embd_r() + hp.n_embd_s()) * (1 + cparams.n_rs_seq)

@@ -22,6 +22,7 @@ def test_the_planners_tables_are_the_engines(runtime):
     assert {
         name for name, splits in architectures.items() if splits == "0"
     } == engine_facts.WITHOUT_TENSOR_PARALLEL
+    assert set(architectures) > engine_facts.WITHOUT_CONTEXT_PARALLEL | engine_facts.SPARSE_ATTENTION
     types = {int(row[1]): (row[2].upper(), int(row[3]), int(row[4])) for row in rows if row[0] == "type"}
     assert types == engine_facts.TENSOR_TYPES
 

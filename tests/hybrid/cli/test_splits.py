@@ -45,6 +45,8 @@ def test_a_model_that_fits_neither_domain(smollm, strategy, split, cache_ratio):
         512,
         "--parallel",
         2,
+        "--kv-pool",
+        0,
     ]
     assert "short" in hybrid("plan", smollm, "--strategy", "single", *options, ok=False)
     with serve(smollm, "--strategy", strategy, "--split", split, *options) as server:

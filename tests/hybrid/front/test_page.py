@@ -170,10 +170,8 @@ def test_one_model_and_a_server_that_has_ended(browser, shaped):
 
 def test_a_prompt_that_is_being_read(page):
     def reading(route):
-        status = route.fetch().json()
-        for model in status["models"]:
-            model["prefills"] = [{"read_tokens": 300, "prompt_tokens": 900}]
-        route.fulfill(json=status)
+        prefills = [{"read_tokens": 300, "prompt_tokens": 900}]
+        route.fulfill(json=route.fetch().json() | {"prefills": prefills})
 
     page.route("**/status", reading)
     expect(page.get_by_label("Reading a prompt: 300 of 900 tokens")).to_have_js_property("position", 1 / 3)

@@ -143,6 +143,7 @@ struct Operands {
         float total = weight(sink);
         for (int64_t part = 0; part < parts; part++)
             total += part_of(part)->total * weight(part_of(part)->top);
+        if (op->src[PARTNER]) row_of(op->src[PARTNER], head, sequence)[row / sharing] = top + std::log(total);
         float* result = row_of(op, head, row / sharing, sequence);
         for (int64_t part = 0; part < parts; part++) {
             const float factor = total == 0 ? 0 : weight(part_of(part)->top) / total;

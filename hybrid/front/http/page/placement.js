@@ -25,7 +25,8 @@ function drawDevice(plan, device) {
 function drawCopy(plan, { state, reason, cores_shared: shared }) {
   const sharing = shared ? ", on cores that other programs are using" : "";
   const pool = plan.kv_pool ? ` in a pool of ${plan.kv_pool.toLocaleString()}` : "";
-  const layout = `${plan.strategy}, ${plan.slots} × ${plan.context.toLocaleString()} tokens${pool}, `;
+  const parts = plan.context_devices.length ? `, divided among ${plan.context_devices.join(", ")}` : "";
+  const layout = `${plan.strategy}, ${plan.slots} × ${plan.context.toLocaleString()} tokens${pool}${parts}, `;
   const summary = element("p", "", layout, element("span", "state", state + sharing));
   const notes = [element("p", "error", reason ?? ""), ...plan.notes.map((note) => element("p", "quiet", note))];
   const devices = plan.devices.map((device) => drawDevice(plan, device));

@@ -1,4 +1,4 @@
-#include "overlay/staging.h"
+#include "plugin/staging.h"
 
 #include "ggml-backend-impl.h"
 

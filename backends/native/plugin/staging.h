@@ -1,4 +1,4 @@
-// Host memory for the rows on their way to a child and back.
+// Host memory for the rows on their way to a device and back.
 //
 // A card copies asynchronously only with memory that its own driver has pinned. With any other, the call
 // waits for all the card's earlier work, and the next card is not started until then.

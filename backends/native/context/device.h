@@ -1,0 +1,14 @@
+// Context parallelism as the engine sees it: an accelerator that has the KV cache, and computes the two ops
+// that touch it.
+#pragma once
+
+#include "ggml-backend.h"
+
+namespace hybrid {
+
+ggml_backend_dev_t new_context_device(ggml_backend_reg_t reg);
+
+// For preload/context_parallel.cpp: where to put tensors for which the engine has chosen this type.
+ggml_backend_buffer_type_t cache_type(ggml_backend_buffer_type_t chosen, bool divide);
+
+}  // namespace hybrid
