@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 
 from planner.hardware.device import Device, grouped
@@ -39,24 +40,35 @@ class Outcome:
 
 
 def search(job: Job, other_devices: Sequence[Mapping[str, Device]] = ()) -> Outcome:
-    count = job.request.context_parallel or 1
-    outcome = _search(
-        job,
-        other_devices,
-        lambda devices: context_parallel.divided(job, devices, count) if count > 1 else job,
-    )
-    short = any(reason.short_bytes for _, reason in outcome.refusals.values())
-    if outcome.choices or not short or not job.request.context or job.request.context_parallel:
+    """The KV cache is divided if that is asked for, is clearly faster, or alone fits the context asked for."""
+    sets, count = list(_device_sets(job)), job.request.context_parallel
+    if count and count > 1:
+        large = [devices for devices in sets if len(devices) >= count] or sets[-1:]
+        return _search(job, other_devices, large, partial(context_parallel.divided, job, count))
+    outcome = _search(job, other_devices, sets, lambda _: job)
+    best, groups = next(iter(outcome.choices), None), [devices for devices in sets if len(devices) > 1]
+    short = job.request.context and any(reason.short_bytes for _, reason in outcome.refusals.values())
+    if (
+        count
+        or not groups
+        or not (context_parallel.may_gain(best.job, best.placement, best.price) if best else short)
+    ):
         return outcome
-    # A context that was asked for may fit only if it is divided.
-    divided = _search(job, other_devices, lambda devices: next(context_parallel.options(job, devices), job))
-    return divided if divided.choices else outcome
+    divided = _search(job, other_devices, groups, partial(context_parallel.among_the_fastest, job)).choices
+    if not best:
+        outcome.choices = divided
+    elif divided and _is_worthwhile(divided[0], best):
+        outcome.choices.insert(0, divided[0])
+    return outcome
 
 
 def _search(
-    job: Job, other_devices: Sequence[Mapping[str, Device]], job_on: Callable[[Sequence[Device]], Job]
+    job: Job,
+    other_devices: Sequence[Mapping[str, Device]],
+    sets: Sequence[list[Device]],
+    job_on: Callable[[Sequence[Device]], Job],
 ) -> Outcome:
-    outcome, sets = Outcome(), list(_device_sets(job))
+    outcome = Outcome()
     for strategy in [job.request.strategy] if job.request.strategy else STRATEGY_NAMES:
         found, refusals = [], []
         for devices in strategy_named(strategy).device_sets(job, sets) or sets[-1:]:
@@ -105,8 +117,14 @@ def surely_faster(choice: Choice, default: Choice) -> bool:
     return gain > SURE * math.sqrt(variance)
 
 
+def _is_worthwhile(choice: Choice, default: Choice) -> bool:
+    limit_s = default.price.seconds * (1 - WORTHWHILE_GAIN)
+    return choice.price.seconds <= limit_s and surely_faster(choice, default)
+
+
 def _order(choice: Choice) -> tuple[float, int]:
-    return choice.price.seconds, len(choice.placement.devices)
+    """Rounded, so that the order of a sum's terms does not decide between equals."""
+    return round(choice.price.seconds, 9), len(choice.placement.devices)
 
 
 def best_on(job: Job, name: StrategyName, devices: Sequence[Device]) -> Choice:
@@ -162,8 +180,6 @@ def _refined(choice: Choice, other_devices: Sequence[Mapping[str, Device]]) -> C
         names = strategy_of(choice.placement).proposed_for(choice.placement)
         has_amx = any("amx" in device.layouts for device in job.devices.values())
         jobs = [replace(job, settings=s) for s in settings.variations(job.settings, job.request, has_amx)]
-        if context_parallel.can_be_faster(job):
-            jobs += context_parallel.options(job, [job.devices[name] for name in names])
         for other in jobs + [
             replace(job, devices=devices) for devices in other_devices if devices != job.devices
         ]:
@@ -173,8 +189,7 @@ def _refined(choice: Choice, other_devices: Sequence[Mapping[str, Device]]) -> C
                 changed.append(best_on(other, strategy, devices))
             except Infeasible:
                 continue
-        limit_s = choice.price.seconds * (1 - WORTHWHILE_GAIN)
-        faster = sorted((each for each in changed if each.price.seconds <= limit_s), key=_order)
-        if not (best := next((each for each in faster if surely_faster(each, choice)), None)):
+        faster = (each for each in sorted(changed, key=_order) if _is_worthwhile(each, choice))
+        if not (best := next(faster, None)):
             return choice
         choice = best

@@ -1,16 +1,19 @@
 """Where the KV cache can be divided by position, and among which devices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from planner.hardware.device import Device
 from planner.model.engine_facts import SPARSE_ATTENTION, WITHOUT_CONTEXT_PARALLEL
+from planner.plan.placement import Placement, lead_of
 from planner.pricing import cost
 from planner.pricing.job import Infeasible, Job
 from planner.pricing.work import attention_s
 
+WORTH_DIVIDING = 0.25  # attention's share of a decode step
 
-def divided(job: Job, devices: Sequence[Device], count: int) -> Job:
+
+def divided(job: Job, count: int, devices: Sequence[Device]) -> Job:
     """Among the so many of these devices that attend fastest."""
     if len(devices) < count:
         raise Infeasible(f"--context-parallel {count} takes {count} devices, and this has {len(devices)}")
@@ -21,19 +24,19 @@ def divided(job: Job, devices: Sequence[Device], count: int) -> Job:
     )
 
 
-def options(job: Job, devices: Sequence[Device]) -> Iterator[Job]:
-    """If the user has left it open: among all the devices of the sort that attends fastest."""
-    if job.request.context_parallel or job.settings.context_devices:
-        return
+def among_the_fastest(job: Job, devices: Sequence[Device]) -> Job:
+    """Among all the devices of the make that attends fastest."""
     fastest = min(devices, key=lambda device: _attention_s(job, device))
-    count = sum(device.name == fastest.name for device in devices)
-    if count > 1:
-        yield divided(job, devices, count)
+    return divided(job, max(2, sum(device.name == fastest.name for device in devices)), devices)
 
 
-def can_be_faster(job: Job) -> bool:
+def may_gain(job: Job, placement: Placement, price: cost.Price) -> bool:
     """Not where a card reads only the keys that an indexer has chosen, which the cost model does not know."""
-    return job.model.architecture not in SPARSE_ATTENTION
+    if job.model.architecture in SPARSE_ATTENTION:
+        return False
+    layers = sum(count for layer, count in job.kinds if layer.kv_values and not layer.window)
+    seconds = layers * _attention_s(job, job.devices[lead_of(placement).devices[-1]])
+    return seconds * (price.prediction.plain_decode_tps or 0) > WORTH_DIVIDING
 
 
 def require_supported(job: Job, devices: Sequence[Device], max_devices: int) -> None:
