@@ -160,6 +160,7 @@ def _predicate(
         strategy=plan.strategy,
         devices=tuple(plan.placement.devices),
         context=plan.context,
+        context_parts=len(plan.context_devices) or 1,
         quick=samples.quick,
         build=record.Build(
             version=importlib.metadata.version("hybrid"),

@@ -51,6 +51,8 @@ class Predicate(Record):
     strategy: StrategyName
     devices: tuple[str, ...]
     context: int
+    context_parts: int = 1
+    """The devices among which its KV cache is divided by position."""
     quick: bool
     build: Build
     machine: Machine

@@ -69,7 +69,8 @@ def _configuration(claims: Predicate) -> str:
     cpu = ("domain of " if divided else "") + claims.machine.processor.name
     counts = Counter(names.get(device, cpu) for device in claims.devices)
     devices = " + ".join(f"{n} x {name}" for name, n in counts.items())
-    return f"{claims.strategy}, {devices}, context {claims.context}"
+    parts = f" in {claims.context_parts} parts" if claims.context_parts > 1 else ""
+    return f"{claims.strategy}, {devices}, context {claims.context}{parts}"
 
 
 def table(statements: Sequence[Statement]) -> Table:

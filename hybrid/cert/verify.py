@@ -110,7 +110,8 @@ def _of_plan(plan: Plan, statement: record.Statement) -> Iterator[Condition]:
     yield same_model, "its plan is for another model"
     placed = (plan.strategy, plan.placement.strategy, tuple(plan.placement.devices), plan.context)
     yield (
-        placed == (claims.strategy, claims.strategy, claims.devices, claims.context),
+        placed == (claims.strategy, claims.strategy, claims.devices, claims.context)
+        and claims.context_parts == (len(plan.context_devices) or 1),
         "it does not describe its plan",
     )
     cards = {gpu.id: gpu.name for gpu in machine.gpus}

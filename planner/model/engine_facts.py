@@ -1,6 +1,6 @@
 """What the pinned engine can load, so that a model is judged before any engine is built.
 
-tests/backends/engine/test_engine.py checks every table here against the engine itself.
+tests/backends/engine/test_engine.py checks the tables here against the engine itself.
 """
 
 # By ggml type id: name, values in a block, bytes in a block.

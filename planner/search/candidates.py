@@ -40,7 +40,7 @@ class Outcome:
 
 
 def search(job: Job, other_devices: Sequence[Mapping[str, Device]] = ()) -> Outcome:
-    """The KV cache is divided if that is asked for, is clearly faster, or alone fits the context asked for."""
+    """The KV cache is divided if that is asked for, is clearly faster, or alone fits the given context."""
     sets, count = list(_device_sets(job)), job.request.context_parallel
     if count and count > 1:
         large = [devices for devices in sets if len(devices) >= count] or sets[-1:]

@@ -187,6 +187,13 @@ def test_a_reader_sees_the_bytes_that_were_signed(signed, before, after, cause):
         verify(signed, signed / "key.pub")
 
 
+def test_a_divided_context_cannot_be_claimed(signed):
+    (signed / record.ENVELOPE).unlink()
+    forge(signed, lambda claims: claims.update(context_parts=2))
+    with pytest.raises(HybridError, match="does not describe its plan"):
+        verify(signed)
+
+
 def test_a_damaged_envelope_gets_a_message(signed):
     file = signed / record.ENVELOPE
     whole = json.loads(file.read_text())
