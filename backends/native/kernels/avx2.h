@@ -49,6 +49,14 @@ HYBRID_INLINE Words gather(const uint32_t* table, Words indices) {
     return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }
 
+// The same for indices that are one byte of each word in memory. It is quicker where a gather is microcoded.
+HYBRID_INLINE Words gather_by_loads(const uint32_t* table, const char* first_index) {
+    const auto one = [&](int lane) { return _mm256_set1_epi32(int(table[uint8_t(first_index[4 * lane])])); };
+    const auto two = [&](int lane) { return _mm256_blend_epi32(one(lane), one(lane + 1), 0xaa); };
+    const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+    return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
+}
+
 // 16 bytes at `offset` from every fourth row.
 HYBRID_INLINE Words load_pieces(const char* const* rows, size_t offset) {
     const __m256i first = _mm256_castsi128_si256(load<__m128i>(rows[0] + offset));

@@ -30,6 +30,7 @@ const Trial TRIALS[] = {
      {"dense/Q8_0/2048/1024/packed/192", "dense/Q4_K/2048/1024/packed/192"}},
     {"decode attention", {&Variant::prefetch_cache}, {"attention/128/32/8/1/F16/1"}},
     {"prefill attention", {&Variant::query_vectors}, {"attention/128/8/2/1/F16/128"}},
+    {"grids", {&Variant::gather_grids}, {"experts/IQ2_XXS/2048/512/packed/1"}},
 };
 
 struct Setting {

@@ -26,6 +26,16 @@ class Grid {
         return gather(words_, indices);
     }
 
+    // For a format whose indices are whole bytes: the entries for `byte(first_word, n)` of its tile.
+    template <bool GATHERS, typename F>
+    HYBRID_INLINE Words at_byte(const F& tile, int first_word, int n) const {
+#if HYBRID_LANES == 8
+        if constexpr (!GATHERS)
+            return gather_by_loads(words_, tile.block + tile.word_at(first_word + n / 4) + n % 4);
+#endif
+        return (*this)[tile.byte(first_word, n)];
+    }
+
   private:
     static constexpr size_t WORDS = LANES == 16 && N <= 1024 ? N / 2 : N;
     alignas(CACHE_LINE) uint32_t words_[WORDS] = {};
@@ -82,6 +92,7 @@ struct TwoBits : GridLayout<words> {
     }
 };
 
+template <bool GATHERS>
 struct IQ2_XXS : TwoBits<16> {
     static constexpr int PARTS =
         VNNI ? 1 : 2;  // a narrow sum over a whole run would halve the inputs' levels
@@ -91,7 +102,8 @@ struct IQ2_XXS : TwoBits<16> {
             store(to + word_at(2 * run + 1), recode_seven_signs(word(2 * run + 1)));
     }
     HYBRID_INLINE Words codes(int run, int step) const {
-        return signed_codes(GRID[byte(2 * run, step / 2)], all_signs(word(2 * run + 1)), step);
+        return signed_codes(GRID.template at_byte<GATHERS>(*this, 2 * run, step / 2),
+                            all_signs(word(2 * run + 1)), step);
     }
     HYBRID_INLINE Floats scale(int run, int) const { return scale_from(word(2 * run + 1) >> 28); }
 };
@@ -134,6 +146,7 @@ struct IQ2_S : TwoBits<20> {
     HYBRID_INLINE Floats scale(int run, int part) const { return scale_from(of_run(18, 8, run) >> 4 * part); }
 };
 
+template <bool GATHERS>
 struct IQ3_XXS : GridLayout<24> {
     static constexpr int ZERO = 62, REACH = 62;
     // The magnitudes' ranks, doubled to leave the lowest bit to the sign.
@@ -145,8 +158,9 @@ struct IQ3_XXS : GridLayout<24> {
     HYBRID_INLINE Words codes(int run, int step) const {
         static constexpr int8_t VALUES[] = {4,  -4,  12, -12, 20, -20, 28, -28,
                                             36, -36, 44, -44, 52, -52, 62, -62};
-        return look_up<ZERO>(VALUES, byte_bits(GRID[byte(2 * run, step)], 0, 4, 0) |
-                                         step_bit(all_signs(word(16 + run)), step, 0));
+        return look_up<ZERO>(VALUES,
+                             byte_bits(GRID.template at_byte<GATHERS>(*this, 2 * run, step), 0, 4, 0) |
+                                 step_bit(all_signs(word(16 + run)), step, 0));
     }
     HYBRID_INLINE Floats scale(int run, int) const {
         return (to_floats(word(16 + run) >> 28) * 0.5f + 0.25f) * half(0);
