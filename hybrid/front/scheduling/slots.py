@@ -96,6 +96,7 @@ class Slots:
         self._unplaced = 0
         """Requests under way in slots that the engine chose."""
         self._filler = json_text.written({"prompt": [template.first_token] * FILLER_TOKENS, "n_predict": 0})
+        self._replays = plan.slots == 1 or not plan.kv_pool
         self._preamble = template.preamble_length
         token_bytes = sum(device.usage.context_bytes for device in plan.devices) / plan.cache_tokens
         # Half is left for checkpoints.
@@ -114,10 +115,11 @@ class Slots:
 
     def at_hand(self, outline: Outline) -> list[Outline]:
         """The earlier prompts that the engine could certainly start this one from."""
+        alone = len(self._held) == 1
         loadable = (
             each
             for each in self._parked
-            if self.fits(each) and (each.body or not swaps(each, outline.shared(each.outline)))
+            if self.fits(each) and ((each.body and alone) or not swaps(each, outline.shared(each.outline)))
         )
         return [each.outline for each in (*self.idle(), *loadable)]
 
@@ -142,9 +144,7 @@ class Slots:
         before = None if seat.continued else self._held[seat.slot]
         if not seat.continued:
             self._park(seat.slot)
-        replayable = (
-            len(self._held) == 1 and call.path == ENGINE_CHAT and len(call.body) < MAX_KEPT_BODY_BYTES
-        )
+        replayable = self._replays and call.path == ENGINE_CHAT and len(call.body) < MAX_KEPT_BODY_BYTES
         cached = self._held[seat.slot] = Cached(outline, call.body if replayable else b"")
         cached.displaced = not self.can_place
         cached.over_another = bool(before and before.outline.length >= LONG // CHARACTERS_PER_TOKEN)
@@ -224,10 +224,15 @@ class Slots:
         """A filler saves the slot, and leaves nothing there that could outrank the source."""
         if not self.fits(source):
             return Seat(slot, named=True)
-        steps = [self._fill(slot)]
-        if source.body and source.lost(shared) > NEGLIGIBLE:
-            # Loading would use it up. Its own request brings it back, and the next swap saves it again.
+        steps, others = [self._fill(slot)], [spare for spare in self._spares() if spare != slot]
+        # Loading would use it up. Its own request brings it back, and a swap or a filler saves it again.
+        at_risk = source.body and source.lost(shared) > NEGLIGIBLE
+        if at_risk and len(self._held) == 1:
             steps.append((ENGINE_CHAT, json_text.extended(source.body, stream=False, n_predict=0)))
+        elif at_risk and others and source in self._parked:
+            again = json_text.extended(source.body, stream=False, n_predict=0, id_slot=slot)
+            steps += [(ENGINE_CHAT, again), self._fill(others[0])]
+            self._park(others[0])
         elif source in self._parked:
             self._parked.remove(source)
         return Seat(slot, named=len(self._held) > 1, preparations=tuple(steps))

@@ -53,6 +53,15 @@ def test_a_delegated_task_shares_the_start_and_leaves_the_rest(server, result_le
     assert usage(server, going_on(main)).cached_tokens >= before.prompt_tokens - OPENING_TOKENS
 
 
+def test_a_delegated_task_leaves_a_conversation_that_has_lost_its_slot(server):
+    opening, main = working("parked", 1000, 1000)
+    before = usage(server, main)
+    for n in range(2):
+        usage(server, Dialogue((Turn("user", passage(4200, f"in its slot {n}")),)))
+    assert usage(server, replace(opening, turns=(Turn("user", "Another."),))).cached_tokens >= 1000
+    assert usage(server, going_on(main)).cached_tokens >= before.prompt_tokens - OPENING_TOKENS
+
+
 def test_a_summary_that_is_not_kept_costs_nothing(server):
     _, main = working("summary", 600, 600)
     before = usage(server, main)

@@ -168,12 +168,11 @@ def test_one_model_and_a_server_that_has_ended(browser, shaped):
         expect(page.locator("#health")).to_have_text("not answering")
 
 
-def test_a_prompt_that_is_being_read(page):
-    def reading(route):
-        prefills = [{"read_tokens": 300, "prompt_tokens": 900}]
-        route.fulfill(json=route.fetch().json() | {"prefills": prefills})
-
-    page.route("**/status", reading)
+def test_a_prompt_that_is_being_read(server, page):
+    status = server.call("/status", headers={"Authorization": f"Bearer {KEY}".encode()})[1]
+    for model in status["models"]:
+        model["prefills"] = [{"read_tokens": 300, "prompt_tokens": 900}]
+    page.route("**/status", lambda route: route.fulfill(json=status))
     expect(page.get_by_label("Reading a prompt: 300 of 900 tokens")).to_have_js_property("position", 1 / 3)
     page.unroute_all(behavior="wait")
     expect(page.locator("progress")).to_have_count(0)
