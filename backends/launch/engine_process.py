@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -29,6 +30,7 @@ SOCKET = "engine.sock"
 PACER, CROWDED = "libhybrid-pacing.so", "crowded"
 TALLIER, TALLY = "libhybrid-tally.so", "tally"
 KEPT_LINES = 200
+STACK_BYTES = 2**30
 CALL_LIMIT_S = 3600
 MIN_CHECKPOINT_STEP = 256
 # Warnings and the HTTP server's lines, with any that continue them, may quote a prompt.
@@ -77,9 +79,21 @@ class EngineProcess:
     def answers(self) -> bool:
         with suppress(OSError, ValueError, http.client.HTTPException):
             healthy = self.call("/health", limit_s=1)[0] == 200
-            self._has_loaded |= healthy
+            if healthy and not self._has_loaded:
+                self._has_loaded = True
+                self._deepen_stack()
             return healthy
         return False
+
+    def _deepen_stack(self) -> None:
+        """A tp group sometimes works out a whole graph's slices by recursion, at over 32 kB a node.
+
+        A limit that the process had started with would also be the size of every other thread's stack.
+        """
+        soft, hard = resource.prlimit(self.process.pid, resource.RLIMIT_STACK)
+        if 0 <= soft < STACK_BYTES:
+            wanted = STACK_BYTES if hard == resource.RLIM_INFINITY else min(STACK_BYTES, hard)
+            resource.prlimit(self.process.pid, resource.RLIMIT_STACK, (wanted, hard))
 
     def wait_until_ready(self) -> None:
         while not self.answers():

@@ -14,7 +14,7 @@ from planner.common.errors import HybridError
 from planner.common.files import read_text, validated, write_whole
 from planner.common.records import Record
 
-KERNELS_VERSION = 4  # raise it when the kernels' speed changes, so that variants and rates are timed again
+KERNELS_VERSION = 5  # raise it when the kernels' speed changes, so that variants and rates are timed again
 
 Variant = Mapping[str, int]
 """A value for each choice that native/kernels/variants.h lists. One that is left out has its default."""

@@ -12,7 +12,7 @@ from backends.launch.variants import Variant
 from planner.hardware.device import Device
 from planner.pricing.noise import SURE, deviation
 
-LIMIT_S = 8
+LIMIT_S = 20
 LEAST_GAIN = 0.02  # for a setting to replace the defaults, however steady the rounds are
 
 

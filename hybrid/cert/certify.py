@@ -83,6 +83,8 @@ def certify(
                 results += gate.accuracy_results(accuracy)
             if all(result.outcome != "failed" for result in results):
                 samples = bench.run([server.client], quick)
+            results.append(suite.attempt("never_restarted", "placement", server.never_restarted))
+            if all(result.outcome != "failed" for result in results):
                 plan, binaries = (
                     server.plan(),
                     server.binaries((prebuilt.folder() or source.engine_home()).resolve()),

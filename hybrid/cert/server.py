@@ -71,6 +71,12 @@ class Server:
             worked.append(f"{device.id} {amount}")
         return ", ".join(worked)
 
+    def never_restarted(self) -> None:
+        """Streams resume on a new worker, so no client would have noticed."""
+        status = self.client.call("/status").json
+        events = " ".join(event["text"] for event in status["events"])
+        require(not status["restarts"], f"its worker was replaced: {events}")
+
     def idle_cpu(self) -> str:
         time.sleep(IDLE_SETTLE_S)
         before = self._cpu_s()

@@ -19,6 +19,7 @@ struct Trial {
     const char* name;
     std::vector<int Variant::*> fields;
     std::vector<const char*> work;
+    size_t most_pool_bytes = SIZE_MAX;  // for slow arithmetic, which memory does not limit
 };
 
 const Trial TRIALS[] = {
@@ -30,7 +31,7 @@ const Trial TRIALS[] = {
      {"dense/Q8_0/2048/1024/packed/192", "dense/Q4_K/2048/1024/packed/192"}},
     {"decode attention", {&Variant::prefetch_cache}, {"attention/128/32/8/1/F16/1"}},
     {"prefill attention", {&Variant::query_vectors}, {"attention/128/8/2/1/F16/128"}},
-    {"grids", {&Variant::gather_grids}, {"experts/IQ2_XXS/2048/512/packed/1"}},
+    {"grids", {&Variant::gather_grids}, {"experts/IQ2_XXS/2048/512/packed/1"}, 8 << 20},
 };
 
 struct Setting {
@@ -91,8 +92,9 @@ int variants(int argc, char** argv) {
     ggml_backend_reg_t plugin = ggml_backend_reg_by_name("hybrid");
     void* in_use = plugin ? ggml_backend_reg_get_proc_address(plugin, "hybrid_kernel_variant") : nullptr;
     if (!in_use) return 0;  // there are no kernels for this architecture
-    Comparer comparer(std::stoull(argv[0]), argv[1], *reinterpret_cast<Variant* (*)()>(in_use)());
     for (const Trial& trial : TRIALS) {
+        Comparer comparer(std::min<size_t>(std::stoull(argv[0]), trial.most_pool_bytes), argv[1],
+                          *reinterpret_cast<Variant* (*)()>(in_use)());
         for (const Setting& setting : comparer.compare(trial)) {
             std::printf("%s\t%s", trial.name, setting.text.c_str());
             for (const double seconds : setting.seconds) std::printf("\t%.5g", seconds);

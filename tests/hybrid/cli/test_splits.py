@@ -130,6 +130,29 @@ def test_speculation_keeps_the_answer(smollm, strategy, how):
         assert answer["timings"]["draft_n_accepted"] > 20
 
 
+def test_a_tp_lead_has_stack_for_a_deep_model(shaped):
+    """Batches of changing shapes make the engine forget its slices, and find them again by recursion."""
+    options = (
+        "--cpu-domains",
+        2,
+        "--lead-strategy",
+        "tp",
+        "--experts",
+        "spread",
+        "--ctx",
+        512,
+        "--parallel",
+        4,
+    )
+    model = shaped("tiny-gpt-oss", "MXFP4", layers=96)
+    with serve(model, *options) as server, ThreadPoolExecutor(6) as pool:
+        bodies = ({**COUNT, "prompt": "a b" * (3 + 7 * n % 11), "max_tokens": 2 + n % 5} for n in range(24))
+        assert {status for status, _ in pool.map(lambda b: server.call("/v1/completions", b), bodies)} == {
+            200
+        }
+        assert server.call("/status")[1]["restarts"] == 0
+
+
 def test_settings_reach_the_engine(smollm):
     options = ["--kv-type", "Q8_0", "--batch", 256, "--micro-batch", 64, "--parallel", 3, "--ctx", 1024]
     with serve(smollm, "--strategy", "pp", "--cpu-domains", 2, *options) as server:
