@@ -166,10 +166,16 @@ def test_forgeries(copy):
         verify(copy)
 
 
+def recorded(cell):
+    """Of the first release's image, so that they differ in nothing else."""
+    (folder,) = CERTS.glob(f"recorded/{cell}-*-5071db6f")
+    return folder
+
+
 @pytest.fixture
 def signed(tmp_path):
     """A committed certificate, signed now."""
-    folder = shutil.copytree(next(CERTS.glob("recorded/Smol*-tp-*")), tmp_path / "signed")
+    folder = shutil.copytree(recorded("Smol*-tp"), tmp_path / "signed")
     text, key = (folder / record.CERTIFICATE).read_text(), signing.signer(key_pair(folder, "key"))
     (folder / record.ENVELOPE).write_text(signing.sign(text, key))
     verify(folder, folder / "key.pub")
@@ -215,17 +221,17 @@ def test_a_damaged_envelope_gets_a_message(signed):
 @pytest.mark.parametrize(
     ("other", "name", "cause"),
     [
-        ("granite*-tp-*", record.PLAN, "plan is for another model"),
-        ("granite*-tp-*", record.E2E, "of another model"),
-        ("Smol*-pp-*", record.PLAN, "does not describe its plan"),
-        ("Smol*-single-*", record.E2E, "of other devices"),
-        ("Smol*-pp-*", record.JUNIT, "is not its E2E report"),
-        ("Smol*-pp-*", record.SAMPLES, "not its samples'"),
+        ("granite*-tp", record.PLAN, "plan is for another model"),
+        ("granite*-tp", record.E2E, "of another model"),
+        ("Smol*-pp", record.PLAN, "does not describe its plan"),
+        ("Smol*-single", record.E2E, "of other devices"),
+        ("Smol*-pp", record.JUNIT, "is not its E2E report"),
+        ("Smol*-pp", record.SAMPLES, "not its samples'"),
     ],
 )
 def test_another_runs_file_shows_even_when_hashed_in(signed, other, name, cause):
     (signed / record.ENVELOPE).unlink()
-    shutil.copy(next(CERTS.glob(f"recorded/{other}")) / name, signed)
+    shutil.copy(recorded(other) / name, signed)
     forge(signed, lambda claims: None)
     with pytest.raises(HybridError, match=cause):
         verify(signed)
