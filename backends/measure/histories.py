@@ -42,7 +42,5 @@ def _file(selection: Selection, job: Job, placement: Placement) -> Path:
         for each in devices
     ]
     code = job.settings.model_dump(include=CHOICE_OF_CODE)
-    if job.settings.context_devices:
-        code["context_devices"] = job.settings.context_devices
     state = repr((job.model.identity, placement.strategy, lead_of(placement).strategy, hardware, code))
     return cache_dir() / "served" / f"{hashlib.sha256(state.encode()).hexdigest()[:16]}.json"

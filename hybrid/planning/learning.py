@@ -193,6 +193,8 @@ class RateLearner:
             better = {"strategy": strategy, "devices": devices, "settings": changes, "time_ratio": ratio}
             if not before or before | {"time_ratio": ratio} != better:
                 words = "".join(f", {name}={str(value).lower()}" for name, value in changes.items())
+                if (parts := choice.job.settings.context_devices) != plan.context_devices:
+                    words += f", with the context {'divided' if parts else 'whole'}"
                 self.report(
                     f"A better plan is known: {strategy} on {', '.join(devices)}{words}. It should take "
                     f"{ratio:.2f} times as long as this one. Planning again, as a restart does, chooses it."
