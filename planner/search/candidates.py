@@ -47,12 +47,11 @@ def search(job: Job, other_devices: Sequence[Mapping[str, Device]] = ()) -> Outc
         return _search(job, other_devices, large, partial(context_parallel.divided, job, count))
     outcome = _search(job, other_devices, sets, lambda _: job)
     best, groups = next(iter(outcome.choices), None), [devices for devices in sets if len(devices) > 1]
+    if count == 1 or not groups:
+        return outcome
     short = job.request.context and any(reason.short_bytes for _, reason in outcome.refusals.values())
-    if (
-        count
-        or not groups
-        or not (context_parallel.may_gain(best.job, best.placement, best.price) if best else short)
-    ):
+    worth_trying = context_parallel.may_gain(best.job, best.placement, best.price) if best else short
+    if not worth_trying:
         return outcome
     divided = _search(job, other_devices, groups, partial(context_parallel.among_the_fastest, job)).choices
     if not best:

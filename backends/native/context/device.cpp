@@ -7,6 +7,7 @@
 #include "context/dispatch.h"
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
+#include "plugin/accelerator.h"
 
 namespace hybrid {
 namespace {
@@ -103,16 +104,7 @@ ggml_backend_buffer_type_t operand_type(ggml_backend_dev_t) {
 }  // namespace
 
 ggml_backend_dev_t new_context_device(ggml_backend_reg_t reg) {
-    ggml_backend_device_i face{};
-    face.get_name = face.get_description = [](ggml_backend_dev_t) { return NAME; };
-    face.get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; };
-    face.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
-    face.get_props = [](ggml_backend_dev_t self, ggml_backend_dev_props* props) {
-        *props = {};
-        props->name = props->description = NAME;
-        props->type = ggml_backend_dev_type(self);
-        props->caps.mmap_support = true;
-    };
+    ggml_backend_device_i face = accelerator_interface([](ggml_backend_dev_t) { return NAME; });
     face.init_backend = new_stream;
     face.get_buffer_type = operand_type;
     face.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {

@@ -6,6 +6,7 @@
 #include "overlay/claims.h"
 #include "overlay/dispatch.h"
 #include "overlay/mover.h"
+#include "plugin/accelerator.h"
 #include "plugin/prepared.h"
 
 namespace hybrid {
@@ -91,15 +92,7 @@ ggml_backend_dev_t new_overlay_device(ggml_backend_reg_t reg, Domain* lead) {
     type->iface.get_alignment = [](ggml_backend_buffer_type_t) { return CACHE_LINE; };
 
     ggml_backend_device_i& face = device->iface;
-    face.get_name = face.get_description = [](ggml_backend_dev_t) { return NAME; };
-    face.get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; };
-    // The engine schedules an accelerator without being told to, and gives it no layers.
-    face.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
-    face.get_props = [](ggml_backend_dev_t self, ggml_backend_dev_props* props) {
-        *props = {};
-        props->name = props->description = NAME;
-        props->type = ggml_backend_dev_type(self);
-    };
+    face = accelerator_interface([](ggml_backend_dev_t) { return NAME; });
     face.init_backend = new_stream;
     face.get_buffer_type = [](ggml_backend_dev_t self) {
         return static_cast<ggml_backend_buffer_type_t>(self->context);
