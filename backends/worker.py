@@ -26,6 +26,8 @@ class WorkerServer:
         self.runtime, self.listener = runtime, listener
         self.devices: dict[str, Device] = {device.id: device for device in devices}
         self.in_use = threading.Lock()
+        host, port = listener.getsockname()
+        self.rpc_port = rpc.reserve(host, port + 1)
 
     def serve(self) -> None:
         while True:
@@ -95,9 +97,9 @@ class WorkerServer:
         if cpus and wanted.kernels:
             lines += plugin.kernel_lines(self.runtime.selection)
         folder = Path(lease.enter_context(tempfile.TemporaryDirectory(prefix="hybrid-")))
-        host, port = self.listener.getsockname()
+        address = self.rpc_port.getsockname()
         serving = rpc.serving(
-            self.runtime, wanted.devices, lines, folder, (host, port + 1), cache_dir() / "lent", peer
+            self.runtime, wanted.devices, lines, folder, address, cache_dir() / "lent", peer
         )
         server = lease.enter_context(serving)
         lease.callback(server.process.kill)  # it may be waiting for a front that has gone

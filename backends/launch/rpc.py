@@ -44,6 +44,20 @@ def groups(plan: Plan, runtime: Runtime) -> list[list[PlannedDevice]]:
     return list(found.values())
 
 
+def reserve(host: str, port: int) -> socket.socket:
+    """While this is open, a server can listen on the port, and no outgoing connection is given it."""
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        held.bind((host, port))
+    except OSError as error:
+        held.close()
+        raise HybridError(
+            f"RPC cannot listen on {host}:{port}: {error.strerror}.", "Give the worker another --port."
+        ) from error
+    return held
+
+
 @contextmanager
 def serving(
     runtime: Runtime,
@@ -61,11 +75,8 @@ def serving(
     env |= preloading(view.engine.bin / GUARD, "keeps others out of RPC", folder, env)
     env.pop(PEER, None)
     env |= {PEER: peer} if peer else {}
-    try:
-        with socket.create_server(address) as free:
-            port = free.getsockname()[1]
-    except OSError as error:
-        raise HybridError(f"RPC cannot listen on {host}:{address[1]}: {error.strerror}.") from error
+    held = reserve(*address)
+    port = held.getsockname()[1]
     command = [
         str(view.engine.bin / "ggml-rpc-server"),
         "--host",
@@ -80,6 +91,7 @@ def serving(
         env["LLAMA_CACHE"] = str(weights_cache)
     log = folder / f"{ids[0]}.log"
     with (
+        held,
         log.open("w") as output,
         child.running(command, env=env, cwd=folder, stdout=output, stderr=subprocess.STDOUT) as process,
     ):

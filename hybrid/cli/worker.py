@@ -42,5 +42,6 @@ def worker(
     runtime = prepared(detect(), ())
     offered = usable_devices(runtime.machine, request)
     listing = ", ".join(f"{device.id} ({format_size(device.capacity_bytes)})" for device in offered)
+    server = WorkerServer(runtime, offered, listener)
     say(f"Offering {listing} at {host}:{port}")
-    WorkerServer(runtime, offered, listener).serve()
+    server.serve()

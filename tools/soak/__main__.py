@@ -91,9 +91,14 @@ class Soak:
                 verdict = judge_resumed(request, reply, (await self.send(request))[1], self.is_scripted)
                 self.resumed[f"{verdict}: {request.kind}, {how}"] += 1
 
-    async def status(self) -> Any:
-        async with self.session.get(f"/status?model={MAIN}") as answer:
+    async def about_main(self, path: str) -> Any:
+        async with self.session.get(f"{path}?model={MAIN}") as answer:
+            if not answer.ok:
+                raise RuntimeError(f"{path} says: {await answer.text()}")
             return await answer.json()
+
+    async def status(self) -> Any:
+        return await self.about_main("/status")
 
     async def inject(self, fault: str, host: Host) -> None:
         self.seen |= {*self.front.children(recursive=True), *host.processes()}
@@ -120,8 +125,7 @@ class Soak:
 
     async def hurt_main(self, fault: str, host: Host) -> None:
         before, start = await self.status(), time.monotonic()
-        async with self.session.get(f"/plan?model={MAIN}") as answer:
-            uses_host = "@" in " ".join(device["id"] for device in (await answer.json())["devices"])
+        uses_host = any("@" in device["id"] for device in (await self.about_main("/plan"))["devices"])
         if fault == "lost host" and uses_host:
             host.lose()
         else:
@@ -153,6 +157,7 @@ async def run(args: argparse.Namespace, front: psutil.Process, url: str, log: li
             *(FURTHER_FAULTS if args.several else ()),
             *(["full disk"] if args.small_disk else ()),
         )
+        await soak.status()  # which fails if the model has no plan
         clients = asyncio.gather(*(soak.client(numbers, args.seed) for _ in range(args.clients)))
         for number in range(args.faults):
             while soak.outcomes.total() < (number + 0.5) * args.requests / args.faults:

@@ -1,7 +1,6 @@
 """What the soak test runs: the server's models, another host, and a disk that fills."""
 
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from backends.launch.rpc import LOOPBACK, reserve
 from planner.common import child
+from planner.common.errors import HybridError
 from planner.common.units import GIB, MIB
 from tools.shaped import scripted
 from tools.soak.requests import MAIN, OTHERS
@@ -32,13 +33,21 @@ def started(arguments: Sequence[str], ready: str) -> Iterator[tuple[psutil.Proce
         yield psutil.Process(process.pid), address, said
 
 
+def reserve_pair(stack: ExitStack) -> int:
+    """The first of two neighbouring ports, which stay free for a worker until `stack` closes."""
+    while True:
+        port: int = stack.enter_context(reserve(LOOPBACK, 0)).getsockname()[1]
+        with suppress(HybridError):
+            stack.enter_context(reserve(LOOPBACK, port + 1))
+            return port
+
+
 class Host:
     """The `hybrid worker`. It is started from one lasting thread, since a child ends with its thread."""
 
     def __init__(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
         self.lender, self.stack = ThreadPoolExecutor(1), ExitStack()
+        self.port = reserve_pair(self.stack)
         self.process: psutil.Process | None = None
 
     def start(self) -> None:

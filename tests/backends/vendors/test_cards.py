@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -25,6 +26,7 @@ from tests.support import machines
 from tests.support.cards import with_stand_ins
 from tests.support.placing import assert_agrees, placed, plan_for
 from tests.support.serving import eventually
+from tools.soak.machine import reserve_pair
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,11 @@ def test_a_backend_that_lacks_a_kernel_is_reported_and_left_out(start, kernel):
 
 def test_a_dead_card_of_another_host_is_lost_though_its_worker_answers(start, tmp_path):
     runtime, _, _ = start("tiny", STAND_IN_FAULT=str(fault := tmp_path / "fault"))
-    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as listener:
+    with (
+        ExitStack() as ports,
+        ThreadPoolExecutor() as pool,
+        socket.create_server(("127.0.0.1", reserve_pair(ports))) as listener,
+    ):
         pool.submit(WorkerServer(runtime, usable_devices(runtime.machine, Request()), listener).serve)
         try:
             address = f"127.0.0.1:{listener.getsockname()[1]}"

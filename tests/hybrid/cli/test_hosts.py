@@ -12,6 +12,7 @@ import pytest
 
 from planner.common.cache import cache_dir
 from tests.support.serving import HYBRID, eventually, hybrid, serve
+from tools.soak.machine import reserve_pair, started
 
 needs_root = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("ip"), reason="namespaces need root and iproute2"
@@ -135,6 +136,22 @@ def test_every_split_works_across_hosts_and_a_slow_link_rules_out_tp(shaped, smo
 
 def test_a_worker_keeps_to_loopback_unless_told():
     assert "--trusted-network" in hybrid("worker", "--host", "0.0.0.0", ok=False)
+
+
+def test_no_outgoing_connection_gets_a_workers_second_port():
+    with ExitStack() as stack:
+        port = reserve_pair(stack)
+    with started(["worker", "--port", str(port)], "Offering"), socket.socket() as outgoing:  # noqa: SIM117
+        with pytest.raises(OSError, match="in use"):
+            outgoing.bind(("127.0.0.1", port + 1))
+
+
+def test_a_worker_whose_second_port_is_taken_says_so_at_once():
+    with ExitStack() as stack:
+        port = reserve_pair(stack)
+        stack.enter_context(socket.create_server(("127.0.0.1", port + 1)))
+        refusal = hybrid("worker", "--port", str(port), ok=False)
+    assert f"127.0.0.1:{port + 1}: Address already in use" in refusal and "--port" in refusal
 
 
 def test_another_version_is_refused_by_name():
