@@ -209,6 +209,24 @@ void only_a_clear_gain_is_proposed() {
           none);  // the fast one would be last
 }
 
+// Every fourth token uses an average expert here, as in Granite's mixtures.
+void a_new_subject_shows_within_a_few_dozen_tokens() {
+    hybrid::ExpertMap seats{};
+    seats.locations = {{0, 0}, {0, 1}, {1, 0}, {1, 1}};
+    seats.counts = {2, 2, 0};
+    hybrid::Heat heat(4);
+    const auto serve = [&](size_t first, size_t second, int tokens) {
+        for (int token = 1; token <= tokens; token++) {
+            heat.count(token % 2 ? first : second);
+            if (token % 8 == 0) heat.settle(8);
+        }
+        return heat.best_swap(seats, {{1, 0.01, 0.01}, {0, 1}, {}});
+    };
+    CHECK(!serve(0, 1, 1024));
+    const auto swap = serve(0, 3, 48);
+    CHECK(swap && swap->hot == 3 && swap->cold == 1);
+}
+
 void the_budget_follows_what_is_measured() {
     const auto after_blocks = [](double unit_ns, double saved) {
         hybrid::Budget budget;
@@ -221,9 +239,9 @@ void the_budget_follows_what_is_measured() {
     CHECK(near(after_blocks(0, 1).worth_ns(50), 0) && near(after_blocks(0, 1).credit_ns(), 1000));
     CHECK(near(after_blocks(200, 0).worth_ns(50), 10'000) && near(after_blocks(200, 0).credit_ns(), 1100));
     hybrid::Budget budget = after_blocks(200, 1);
-    CHECK(near(budget.credit_ns(), 1100 + 20'000 / 4));
+    CHECK(near(budget.credit_ns(), 1100 + 20'000 / 2));
     const double cost_ns = budget.cost_ns(100);
-    budget.spend(7000, 100);
+    budget.spend(12'000, 100);
     CHECK(budget.credit_ns() < 0 && budget.cost_ns(100) > cost_ns);
 }
 
@@ -257,6 +275,7 @@ void test_overlay() {
         check(typed);
     }
     only_a_clear_gain_is_proposed();
+    a_new_subject_shows_within_a_few_dozen_tokens();
     the_budget_follows_what_is_measured();
     a_changed_file_stops_the_moves();
     for (const ggml_type type :

@@ -5,7 +5,7 @@ python -m tools.benchmarks.moving gain|cost [MODEL] [--gb-s RATE] [--tokens N] [
 gain: the CPU leads and has a quarter of the experts, and a stand-in card that reads at RATE has the rest.
 cost: two like CPU domains have half each, and the plan wrongly says that one is ten times as fast.
 
-The fixed seating is the best that there is: from the saved counts of a run on all the subjects.
+The fixed seating is what a next start would have: from the saved counts of a run on all the subjects.
 """
 
 import argparse

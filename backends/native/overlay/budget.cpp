@@ -6,7 +6,7 @@ namespace hybrid {
 namespace {
 
 // Moves may take this part of the time spent on experts, and this part of what earlier moves have saved.
-constexpr double OF_TIME = 0.01, OF_SAVINGS = 0.25;
+constexpr double OF_TIME = 0.01, OF_SAVINGS = 0.5;
 // What can be put by for the next change of subject.
 constexpr double MOST_CREDIT_NS = 500e6;
 // The weight that earlier measurements keep at each new one.

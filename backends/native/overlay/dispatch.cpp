@@ -44,6 +44,7 @@ class Dispatcher {
         if (mover()) mover()->before(block.recipe->expert_map, block.ids, block.slots, block.tokens);
         const uint64_t start_ns = now_ns();
         route(block);
+        order_busy();
         // Nothing may wait until every child has its work. Each domain fetches its own rows, at the same time
         // as the others. The one that this thread belongs to computes before `submit` returns.
         block_ = &block;
@@ -76,9 +77,18 @@ class Dispatcher {
   private:
     template <typename Use>
     void for_each_busy(const Use& use) const {
+        for (const size_t child : busy_) use(child, children()[child].domain);
+    }
+
+    // The child with the most rows comes first, so that it computes while the others are being started.
+    void order_busy() {
+        busy_.clear();
         for (size_t child = 0; child < batches_.size(); child++) {
-            if (!batches_[child].experts.empty()) use(child, children()[child].domain);
+            if (!batches_[child].experts.empty()) busy_.push_back(child);
         }
+        std::sort(busy_.begin(), busy_.end(), [&](size_t a, size_t b) {
+            return std::pair(batches_[b].experts.size(), a) < std::pair(batches_[a].experts.size(), b);
+        });
     }
 
     void route(const Block& block) {
@@ -172,9 +182,9 @@ class Dispatcher {
     // Returns how long the slowest domain computed.
     uint64_t wait() {
         uint64_t slowest_ns = 0;
-        for_each_busy([&](size_t child, const Domain* domain) {
+        std::for_each(busy_.rbegin(), busy_.rend(), [&](size_t child) {
             ggml_backend_synchronize(children()[child].backend.get());
-            if (domain)
+            if (const Domain* domain = children()[child].domain)
                 slowest_ns = std::max(slowest_ns, domain->counters.busy_ns - batches_[child].busy_before_ns);
         });
         return slowest_ns;
@@ -224,6 +234,7 @@ class Dispatcher {
     std::mutex mutex_;
     const Block* block_ = nullptr;
     std::vector<Batch> batches_{children().size()};
+    std::vector<size_t> busy_;
     std::vector<Pick> picks_;  // by token, then slot
 };
 

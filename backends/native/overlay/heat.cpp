@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace hybrid {
 namespace {
 
-// A token's weight falls to 1/e over this many later ones. It is about an answer's length, and long enough
-// for an expert's rows to outweigh the cost of copying it.
-constexpr double SPAN_TOKENS = 256;
+// A token's weight falls to 1/e over a span of later ones. The shorter that is, the sooner a new subject
+// shows, so it is just long enough to tell experts apart: the average one gets this many rows in it.
+constexpr double SPAN_ROWS = 8, LONGEST_SPAN_TOKENS = 256;
+// A busy expert is taken to stay busy for the span, and for at least so long.
+constexpr double LASTING_TOKENS = 128;
 // The standard deviations that are taken off the difference between two experts, as due to chance.
 constexpr double DEVIATIONS = 2;
 // Measured speeds of like devices differ by less.
@@ -18,7 +21,9 @@ constexpr double CLEARLY_FASTER = 1.25;
 
 void Heat::settle(int tokens) {
     if (tokens == 0) return;
-    const double spans = tokens / SPAN_TOKENS;
+    const double rows = std::accumulate(fresh_.begin(), fresh_.end(), 0.0) / double(fresh_.size());
+    const double spans = std::max(rows / SPAN_ROWS, tokens / LONGEST_SPAN_TOKENS);
+    lasting_spans_ = std::max(1.0, LASTING_TOKENS * spans / tokens);
     const float kept = float(std::exp(-spans)), weight = float((1 - kept) / spans);
     for (size_t expert = 0; expert < heat_.size(); expert++) {
         const float heat = kept * heat_[expert] + weight * fresh_[expert];
@@ -52,7 +57,7 @@ std::optional<Swap> Heat::best_swap(const ExpertMap& expert_map, const MovingCon
             if ((fast.rows + hot - cold) / fast_speed > (slow.rows - hot + cold) / slow_speed) continue;
             // A count whose terms fade has a variance of half its mean.
             const double sure = hot - cold - DEVIATIONS * std::sqrt((hot + cold) / 2);
-            const double gain = sure / slow_speed;
+            const double gain = lasting_spans_ * sure / slow_speed;
             if (gain > (best ? best->gain : 0)) best = {int(slow.hottest), int(fast.coldest), gain};
         }
     }

@@ -9,7 +9,7 @@ namespace hybrid {
 
 struct Swap {
     int hot, cold;
-    // The work that it should save over the heat's own span of tokens. A unit is a row on a child of speed 1.
+    // The work that it should save while the hot one stays busy. A unit is a row on a child of speed 1.
     double gain;
 };
 
@@ -25,6 +25,7 @@ class Heat {
 
   private:
     std::vector<float> heat_, fresh_;
+    double lasting_spans_ = 1;
 };
 
 }  // namespace hybrid

@@ -35,6 +35,21 @@ def test_every_child_is_started_before_any_is_waited_for(on_cards, lead, pinned)
     assert any(event.kind == "pageable" and event.card != "CUDA0" for event in events) != pinned
 
 
+def test_the_card_with_the_most_rows_is_started_first(on_cards):
+    runtime, file, expected = on_cards("tiny-moe")
+    with placed(
+        runtime, file, **SPREAD, devices=("cpu:0", *CARDS[:2]), split=(0, 1, 1), lead=("cpu:0",)
+    ) as launch:
+        log = lazily(launch, STAND_IN_GB_S_CUDA="100")
+        agreement.measure(launch, expected, token_by_token=True)
+        layers = [
+            [each for each in layer if each.kind == "launch"] for layer in expert_layers(read_events(log))
+        ]
+    uneven = [layer for layer in layers if len(layer) == 2 and layer[0].seconds != layer[1].seconds]
+    assert {first.card for first, _ in uneven} == {"CUDA0", "CUDA1"}
+    assert all(first.seconds > second.seconds for first, second in uneven)
+
+
 @pytest.mark.parametrize(
     "devices", [("cuda:0", "cuda:1"), ("cuda:0", "rocm:0"), ("cuda:0", "cuda:1", "rocm:0")], ids="+".join
 )
