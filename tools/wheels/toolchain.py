@@ -1,8 +1,8 @@
 """A compiler from conda-forge whose programs run on distributions as old as RHEL 8 and Debian 10.
 
-It links against glibc 2.28 and GCC 8's libstdc++. What later versions added to libstdc++ is linked
-statically, as manylinux's own compilers do. So a process has one C++ runtime, the system's, and GPU
-libraries that need a newer one than ours can share it.
+It links against glibc 2.28 and GCC 7's libstdc++, the latest that manylinux_2_28 allows. What later versions
+added to libstdc++ is linked statically, as manylinux's own compilers do. So a process has one C++ runtime,
+the system's, and GPU libraries that need a newer one than ours can share it.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from planner.common.errors import HybridError
 
 GLIBC = (2, 28)
 COMPILER = ("gxx_impl_linux-64=12.4", "sysroot_linux-64={}.{}".format(*GLIBC))
-RUNTIME = ("libstdcxx-ng=8.5", "libgcc-ng=8.5")
+RUNTIME = ("libstdcxx-ng=7.5", "libgcc-ng=7.5")
 TRIPLE = "x86_64-conda-linux-gnu"
 INSTALL_LIMIT_S = 1800
 

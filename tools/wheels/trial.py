@@ -20,9 +20,8 @@ from tools.wheels.toolchain import GLIBC, Toolchain
 def require_old_tag(wheel: Path) -> None:
     tagged = [(int(major), int(minor)) for major, minor in re.findall(r"manylinux_(\d+)_(\d+)_", wheel.name)]
     if not tagged or min(tagged) > GLIBC:
-        raise HybridError(
-            "{} needs more than glibc {}.{}.".format(wheel.name, *GLIBC), "`auditwheel show` says why."
-        )
+        why = archive.run("auditwheel", sys.executable, "-m", "auditwheel", "show", wheel)
+        raise HybridError("{} needs more than manylinux_{}_{} has.\n{}".format(wheel.name, *GLIBC, why))
 
 
 def run_on_oldest(wheel: Path, toolchain: Toolchain, processor: Processor) -> list[str]:
