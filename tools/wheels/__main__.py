@@ -10,7 +10,7 @@ from backends.vendors.detection import detect
 from planner.common.console import say
 from planner.common.errors import HybridError
 from planner.hardware.machine import Machine
-from tools.wheels import binaries, module_wheel, platform_wheel, toolchain, trial
+from tools.wheels import archive, binaries, module_wheel, platform_wheel, toolchain, trial
 
 
 def _platform(machine: Machine, out: Path) -> list[Path]:
@@ -21,7 +21,7 @@ def _platform(machine: Machine, out: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         files = binaries.without_debug_data(compiler, files, Path(scratch))
         wheel = platform_wheel.make(pure, files, binaries.CPUS, compiler.licences, Path(scratch))
-        trial.require_old_tag(wheel)
+        trial.require_old_tag(wheel, archive.audit(wheel))
         passed = trial.run_on_oldest(wheel, compiler, machine.processor)
         say(f"Ran on the oldest libraries: {', '.join(passed)}.")
         return [pure, Path(shutil.move(wheel, out / wheel.name))]

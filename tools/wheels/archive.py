@@ -36,6 +36,11 @@ def needed(file: Path) -> list[str]:
     return run(f"Reading {file.name}", "patchelf", "--print-needed", file).split()
 
 
+def audit(wheel: Path) -> str:
+    """Which versions of the system's libraries it needs."""
+    return run("auditwheel", sys.executable, "-m", "auditwheel", "show", wheel)
+
+
 def engine_licences() -> dict[str, Path]:
     tree = source.obtain()
     files = [tree / "LICENSE", *tree.glob("licenses/*"), *tree.glob("vendor/**/LICENSE*")]

@@ -17,11 +17,10 @@ from tools.wheels import archive
 from tools.wheels.toolchain import GLIBC, Toolchain
 
 
-def require_old_tag(wheel: Path) -> None:
+def require_old_tag(wheel: Path, audit: str) -> None:
     tagged = [(int(major), int(minor)) for major, minor in re.findall(r"manylinux_(\d+)_(\d+)_", wheel.name)]
     if not tagged or min(tagged) > GLIBC:
-        why = archive.run("auditwheel", sys.executable, "-m", "auditwheel", "show", wheel)
-        raise HybridError("{} needs more than manylinux_{}_{} has.\n{}".format(wheel.name, *GLIBC, why))
+        raise HybridError("{} needs more than manylinux_{}_{} has.\n{}".format(wheel.name, *GLIBC, audit))
 
 
 def run_on_oldest(wheel: Path, toolchain: Toolchain, processor: Processor) -> list[str]:

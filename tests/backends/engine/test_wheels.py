@@ -247,9 +247,9 @@ def test_cuda_wheels_ask_for_their_own_major_version(version, requirement, folde
 
 
 def test_what_would_not_run_on_an_old_system_is_refused():
-    trial.require_old_tag(Path("hybrid-1-py3-none-manylinux_2_27_x86_64.manylinux_2_28_x86_64.whl"))
+    trial.require_old_tag(Path("hybrid-1-py3-none-manylinux_2_27_x86_64.manylinux_2_28_x86_64.whl"), "")
     for platform in ("manylinux_2_34_x86_64", "linux_x86_64"):
-        with pytest.raises(HybridError, match=r"more than glibc 2\.28"):
-            trial.require_old_tag(Path(f"hybrid-1-py3-none-{platform}.whl"))
+        with pytest.raises(HybridError, match=r"more than manylinux_2_28 has\.\nGLIBCXX"):
+            trial.require_old_tag(Path(f"hybrid-1-py3-none-{platform}.whl"), "GLIBCXX_3.4.25")
     with pytest.raises(HybridError, match="must be the system's"):
         binaries.require_one_runtime("nm", compilers_file("libstdc++.a"))
