@@ -9,8 +9,12 @@ import pytest
 
 from backends.engine import probe
 from backends.engine.build import build, module_file
+from backends.engine.runtime import prepare
 from backends.launch import engine_process
 from backends.vendors.registry import BACKENDS
+from planner.common.units import GIB
+from planner.hardware.machine import Gpu
+from tests.gpu_modules import drivers
 from tests.support.placing import placed
 
 PROMPT = {"prompt": "One, two, three,", "n_predict": 12, "temperature": 0}
@@ -28,7 +32,12 @@ def with_modules(launch, modules, machine, folder):
     env = dict(launch.env)
     for module in modules:
         env |= {**module.env, **BACKENDS[module.backend].visibility([])}
-    if any(module.backend == "cuda" for module in modules):
+    backends = {module.backend for module in modules}
+    if "vulkan" in backends:  # with no driver at all, the engine unloads it
+        env |= drivers.lavapipe_installed()
+    if "xpu" in backends:  # or it asks a missing device about this, and ends the process
+        env["GGML_SYCL_USE_ASYNC_MEM_OP"] = "0"
+    if "cuda" in backends:
         # The module does not load without NVIDIA's driver. This is the toolkit's own stub of it.
         (folder / "libcuda.so.1").symlink_to(
             next(Path(env["CUDA_PATH"]).glob("targets/*/lib/stubs/libcuda.so"))
@@ -48,3 +57,17 @@ def test_the_cpu_serves_beside(runtime, module_of, request, tmp_path, backends):
         text, loaded = answer(launch)
         assert {"libhybrid.so", *(module_file(module).name for module in modules)} <= loaded
         assert "four" in text and text == answer(plain)[0]
+
+
+def test_an_intel_card_that_sycl_cannot_find_is_left_out(runtime, module_of, smollm, monkeypatch):
+    """The module ends its process then, so this is what keeps the CPU serving."""
+    module_of("xpu")
+    monkeypatch.delenv("VULKAN_SDK", raising=False)
+    card = Gpu(
+        kind="xpu", id="xpu:0", name="Arc", pci_address="0000:03:00.0", runtime_index=0, memory_bytes=4 * GIB
+    )
+    prepared = prepare(runtime.machine.but(devices=(*runtime.machine.cpus, card)))
+    (left_out,) = prepared.machine.gpus
+    assert "No device of requested type" in left_out.unusable.cause
+    with placed(prepared, smollm) as launch:
+        assert "four" in answer(launch)[0]

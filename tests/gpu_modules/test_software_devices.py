@@ -1,9 +1,7 @@
 """The SYCL and Vulkan modules compute, on drivers that offer the CPU as a device."""
 
 import os
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -14,20 +12,20 @@ from backends.measure import agreement
 from backends.vendors.registry import BACKENDS
 from planner.common.units import GIB, MIB
 from planner.hardware.machine import Gpu
+from tests.gpu_modules import drivers
 from tests.support.placing import placed
 
 
-def intel_opencl(folder):
-    shim = folder / "shim.so"
-    source = Path(__file__).with_name("any_device_is_a_gpu.cpp")
-    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", shim], check=True)
-    driver = Path(os.environ["CMPLR_ROOT"], "etc/OpenCL/vendors")
-    return {"ONEAPI_DEVICE_SELECTOR": "opencl:cpu", "OCL_ICD_VENDORS": str(driver), "LD_PRELOAD": str(shim)}
+def self_tested(runtime, module, shown):
+    engine = build(replace(runtime.selection.engine, modules=(module,)), runtime.machine)
+    listed = probe.devices(engine, {**os.environ, **module.env, **shown})
+    (device,) = [each for each in listed if each.backend == BACKENDS[module.backend].registry]
+    return device
 
 
-def lavapipe(_):
-    driver = next(Path(os.environ["VULKAN_SDK"]).glob("share/vulkan/icd.d/lvp_icd*.json"))
-    return {"GGML_VK_VISIBLE_DEVICES": "0", "VK_DRIVER_FILES": str(driver)}
+def test_the_self_test_finds_a_real_drivers_wrong_partial_tiles(runtime, module_of):
+    faulty = self_tested(runtime, module_of("vulkan"), drivers.lavapipe(cooperative_matrices=True))
+    assert not faulty.computes_correctly
 
 
 @pytest.fixture(scope="module", params=["xpu", "vulkan"])
@@ -35,10 +33,10 @@ def with_card(runtime, module_of, request, tmp_path_factory):
     """This machine with a card that is the driver's device, after the self-test."""
     backend = request.param
     module = module_of(backend)
-    shown = {"xpu": intel_opencl, "vulkan": lavapipe}[backend](tmp_path_factory.mktemp("driver"))
-    engine = build(replace(runtime.selection.engine, modules=(module,)), runtime.machine)
-    listed = probe.devices(engine, {**os.environ, **module.env, **shown})
-    (device,) = [each for each in listed if each.backend == BACKENDS[backend].registry]
+    shown = (
+        drivers.intel_opencl(tmp_path_factory.mktemp("driver")) if backend == "xpu" else drivers.lavapipe()
+    )
+    device = self_tested(runtime, module, shown)
     # An Intel card that the compute runtime does not list falls back on Vulkan.
     index = 0 if backend == "xpu" else None
     card = Gpu(

@@ -36,6 +36,8 @@ def environment(backend: BackendName, mmdebstrap: Sequence[str]) -> dict[str, st
             "CMPLR_ROOT": str(folder),
             "MKLROOT": str(toolchains.mkl()),
             "CMAKE_PREFIX_PATH": str(level_zero),
+            # Or OpenCL's CPU driver compiles all the hundreds of kernels of a file to run one, for minutes.
+            "LDFLAGS": "-fsycl-device-code-split=per_kernel",
         }
     return {"VULKAN_SDK": str(folder)}
 
@@ -74,7 +76,7 @@ def main() -> None:
         env = environment(backend, args.mmdebstrap)
         options = ["--backends", backend, "--arch", ",".join(named.get(backend, ()))]
         run(with_rocm if backend == "rocm" else here, env, "hybrid", "engine", "build", *options)
-        whole |= env
+        whole |= {name: value for name, value in env.items() if name != "LDFLAGS"}
     run(with_rocm, whole, "pytest", "-s", "tests/gpu_modules", *args.pytest)
 
 

@@ -15,9 +15,10 @@ CONDA = {
         "cuda-nvml-dev",
     ),
     "xpu": ("dpcpp_linux-64=2025.3", "intel-opencl-rt=2025.3", "level-zero"),
-    # Later builds of shaderc there emit capabilities that their own optimiser does not know.
+    # Later builds of glslang there emit capabilities that the optimiser beside them does not know.
     "vulkan": (
-        "shaderc=2025.5", "spirv-headers", "libvulkan-headers=1.4", "libvulkan-loader=1.4", "mesa-lavapipe",
+        "shaderc=2025.5", "glslang=16.3", "spirv-headers", "libvulkan-headers=1.4", "libvulkan-loader=1.4",
+        "mesa-lavapipe=26.2",
     ),
     # To run this environment's packages in Debian's root, whose own Python may be another version.
     "sandbox": ("bubblewrap", "ninja", f"python={sys.version_info.major}.{sys.version_info.minor}"),

@@ -15,9 +15,10 @@ namespace {
 
 // Of squared error to squared result. Rounding the inputs of a product to 8 bits gives about 2e-5.
 constexpr double TOLERANCE = 1e-3;
-// Modules have one kernel for a few tokens and another for many.
-constexpr int FEW = 1, MANY = 40;
-constexpr int WIDTH = 512, ROWS = 128, EXPERTS = 4, CHOSEN = 2;
+// Modules have one kernel for a few tokens and another for many. Tokens and rows fill no whole number of
+// tiles, since a partial tile has code of its own.
+constexpr int FEW = 1, MANY = 43;
+constexpr int WIDTH = 512, ROWS = 132, EXPERT_ROWS = 36, EXPERTS = 4, CHOSEN = 2;
 constexpr int HEAD = 128, HEADS = 4, KV_HEADS = 2, DEPTH = 256;
 
 // The operands of one op, with the same values every time.
@@ -79,7 +80,7 @@ ggml_tensor* product(Operands& operands, ggml_type type, int tokens) {
 ggml_tensor* experts(Operands& operands, int tokens) {
     std::vector<int32_t> ids(size_t(CHOSEN * tokens));
     for (size_t i = 0; i < ids.size(); i++) ids[i] = int32_t((3 * i + 1) % EXPERTS);
-    ggml_tensor* weights = operands.random(GGML_TYPE_Q8_0, WIDTH, ROWS / EXPERTS, EXPERTS);
+    ggml_tensor* weights = operands.random(GGML_TYPE_Q8_0, WIDTH, EXPERT_ROWS, EXPERTS);
     ggml_tensor* input = operands.random(GGML_TYPE_F32, WIDTH, 1, tokens);
     return ggml_mul_mat_id(operands, weights, input, operands.holding(ids, GGML_TYPE_I32, CHOSEN, tokens, 1));
 }
