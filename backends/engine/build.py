@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from backends.engine import cmake, prebuilt, recipes, source, wheels
+from backends.engine import cmake, cxx_runtime, prebuilt, recipes, source, wheels
 from backends.engine.cpu import CpuCode
 from backends.engine.recipes import CPU_LIBRARY, NATIVE, PLUGIN, RECIPE
 from backends.vendors.base import Module
@@ -101,8 +101,9 @@ def build(engine: Engine, machine: Machine) -> Engine:
             files = {file.name: file for file in plain.iterdir()}
         else:
             files = wheels.files(engine.cpu) if engine.wheel else _compile(engine, machine)
-        modules = [build_module(module, machine) for module in engine.modules]
-        _link(files | {file.name: file for file in modules}, target)
+        modules = [(build_module(module, machine), module.env) for module in engine.modules]
+        files |= cxx_runtime.wanted_beside(files[CPU_LIBRARY], modules)
+        _link(files | {file.name: file for file, _ in modules}, target)
     return engine
 
 

@@ -78,4 +78,4 @@ add_executable(hybrid-probe ${probe_sources})
 target_compile_options(hybrid-probe PRIVATE -O1)
 target_include_directories(hybrid-probe SYSTEM PRIVATE
   "${ENGINE_SOURCE}/include" "${ENGINE_SOURCE}/src" "${ENGINE_SOURCE}/common" "${ENGINE_SOURCE}/tools/mtmd")
-target_link_libraries(hybrid-probe PRIVATE llama-common mtmd llama ggml ggml-base)
+target_link_libraries(hybrid-probe PRIVATE llama-common mtmd llama ggml ggml-base ${CMAKE_DL_LIBS})

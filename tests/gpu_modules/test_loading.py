@@ -40,7 +40,7 @@ def with_modules(launch, modules, machine, folder):
     if "cuda" in backends:
         # The module does not load without NVIDIA's driver. This is the toolkit's own stub of it.
         (folder / "libcuda.so.1").symlink_to(
-            next(Path(env["CUDA_PATH"]).glob("targets/*/lib/stubs/libcuda.so"))
+            next(Path(os.environ["CUDA_PATH"]).glob("targets/*/lib/stubs/libcuda.so"))
         )
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), env.get("LD_LIBRARY_PATH")]))
     engine = build(replace(launch.engine, modules=modules), machine)

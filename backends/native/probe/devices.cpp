@@ -1,7 +1,10 @@
 // The self-test. A GPU module hands float products to its vendor's BLAS library, which works even where the
 // module has no code for the card. So the test also runs what a model runs: quantised products and attention.
+#include <dlfcn.h>
+
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <functional>
 #include <random>
 #include <stdexcept>
@@ -158,9 +161,20 @@ bool computes_correctly(ggml_backend_dev_t device, const std::vector<Trial>& all
     return tried;
 }
 
+// The engine passes over a module that does not load, and does not say why.
+void require_modules_to_load() {
+    for (const auto& entry : std::filesystem::directory_iterator(std::filesystem::current_path())) {
+        const std::string name = entry.path().filename();
+        if (name.rfind("libggml-", 0) != 0 || entry.path().extension() != ".so") continue;
+        if (!dlopen(entry.path().c_str(), RTLD_NOW | RTLD_LOCAL))
+            throw std::runtime_error(name + " does not load: " + dlerror());
+    }
+}
+
 }  // namespace
 
 int hybrid::probe::devices() {
+    require_modules_to_load();
     ggml_backend_load_all();
     if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) {
         throw std::runtime_error("the engine's CPU backend did not load");
