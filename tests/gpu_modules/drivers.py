@@ -14,6 +14,7 @@ def intel_opencl(folder):
         "OCL_ICD_VENDORS": str(Path(os.environ["CMPLR_ROOT"], "etc/OpenCL/vendors")),
         "LD_PRELOAD": str(shim),
         "SYCL_PROGRAM_COMPILE_OPTIONS": "",  # in place of the module's, which only a GPU's driver knows
+        "GGML_SYCL_ENABLE_FLASH_ATTN": "0",  # its kernel needs a pown of 32 lanes, which this driver lacks
     }
 
 
