@@ -1,6 +1,10 @@
 // Preloaded. The engine's SYCL module refuses to start unless some platform has a GPU, and its attention
 // divides by zero on a device with fewer than 16 compute units.
 #include <cstdint>
+#include <cstdlib>
+
+// Attention refers to a pown of 32 lanes, which the CPU's driver lacks. It is called only for ALiBi.
+extern "C" void _Z4pownDv32_fDv32_iS_() { std::abort(); }
 
 namespace sycl {
 inline namespace _V1 {

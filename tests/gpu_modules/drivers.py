@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from planner.common.cache import cache_dir
+
 
 def intel_opencl(folder):
     shim = folder / "shim.so"
@@ -14,7 +16,8 @@ def intel_opencl(folder):
         "OCL_ICD_VENDORS": str(Path(os.environ["CMPLR_ROOT"], "etc/OpenCL/vendors")),
         "LD_PRELOAD": str(shim),
         "SYCL_PROGRAM_COMPILE_OPTIONS": "",  # in place of the module's, which only a GPU's driver knows
-        "GGML_SYCL_ENABLE_FLASH_ATTN": "0",  # its kernel needs a pown of 32 lanes, which this driver lacks
+        "SYCL_CACHE_PERSISTENT": "1",  # since it takes minutes to compile an attention kernel
+        "SYCL_CACHE_DIR": str(cache_dir() / "toolchains/sycl-kernels"),
     }
 
 

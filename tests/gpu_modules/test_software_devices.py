@@ -18,7 +18,7 @@ from tests.support.placing import placed
 
 def self_tested(runtime, module, shown):
     engine = build(replace(runtime.selection.engine, modules=(module,)), runtime.machine)
-    listed = probe.devices(engine, {**os.environ, **module.env, **shown})
+    listed = probe.devices(engine, {**os.environ, **module.env, **shown}, limit_s=1800)
     (device,) = [each for each in listed if each.backend == BACKENDS[module.backend].registry]
     return device
 
