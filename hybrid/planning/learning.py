@@ -19,6 +19,7 @@ from planner.plan.record import Plan
 from planner.plan.request import Request
 from planner.pricing.job import Job
 from planner.pricing.rates import keys_for
+from planner.search import explain
 from planner.search.choose import Planner
 from planner.search.history import PHASES, Fit, History, Observation, Phase
 from planner.strategies.registry import strategy_of
@@ -193,8 +194,7 @@ class RateLearner:
             better = {"strategy": strategy, "devices": devices, "settings": changes, "time_ratio": ratio}
             if not before or before | {"time_ratio": ratio} != better:
                 words = "".join(f", {name}={str(value).lower()}" for name, value in changes.items())
-                if (parts := choice.job.settings.context_devices) != plan.context_devices:
-                    words += f", with the context {'divided' if parts else 'whole'}"
+                words += explain.context_change(plan, choice.job)
                 self.report(
                     f"A better plan is known: {strategy} on {', '.join(devices)}{words}. It should take "
                     f"{ratio:.2f} times as long as this one. Planning again, as a restart does, chooses it."

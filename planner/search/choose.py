@@ -163,8 +163,7 @@ class Planner:
             return None
         placement, lead = found[0].placement, lead_of(found[0].placement)
         led = "" if lead is placement else f", led by {', '.join(lead.devices)}"
-        if (parts := found[0].job.settings.context_devices) != plan.context_devices:
-            led += f", with the context {'divided' if parts else 'whole'}"
+        led += explain.context_change(plan, found[0].job)
         return (
             f"The placement options cost time: this takes {1 / found[1]:.2f} times as long as "
             f"{placement.strategy} on {', '.join(placement.devices)}{led}."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from planner.common.errors import HybridError
 from planner.common.units import format_size
 from planner.model.engine_facts import BYTES_PER_VALUE
-from planner.plan.record import Candidate
+from planner.plan.record import Candidate, Plan
 from planner.pricing.job import Job
 from planner.search.candidates import Outcome
 from planner.strategies.registry import STRATEGY_NAMES
@@ -44,6 +44,12 @@ def candidates(outcome: Outcome) -> tuple[Candidate, ...]:
             strategy, Candidate(strategy=strategy, devices=devices, verdict=f"cannot run: {reason}")
         )
     return tuple(listed.values())
+
+
+def context_change(plan: Plan, better: Job) -> str:
+    """The end of a sentence about a better plan, if that keeps its context on other devices."""
+    parts = better.settings.context_devices
+    return "" if parts == plan.context_devices else f", with the context {'divided' if parts else 'whole'}"
 
 
 def nothing_fits(job: Job, outcome: Outcome, fits: Callable[[int], bool]) -> HybridError:

@@ -1,5 +1,6 @@
 """Scripts that answer as the vendors' compilers do when asked for their version, targets and headers."""
 
+import subprocess
 from pathlib import Path
 
 
@@ -68,3 +69,7 @@ def install(folder: Path, cuda=None, rocm=None, rocblas=("gfx906", "gfx1100"), o
     for tool in ("bash", "env"):
         (folder / "bin" / tool).symlink_to(f"/usr/bin/{tool}")
     return {"PATH": f"{folder}/bin", "ONEAPI_ROOT": str(folder)}
+
+
+def compilers_file(name):
+    return Path(subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip())

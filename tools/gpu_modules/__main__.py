@@ -21,6 +21,8 @@ from tools.gpu_modules import toolchains
 
 PROJECT = Path(__file__).parents[2]
 ARCHITECTURES = "86,gfx906"
+# Or OpenCL's CPU driver compiles all the hundreds of kernels of a file to run one, for minutes.
+ONLY_TO_COMPILE = {"xpu": {"LDFLAGS": "-fsycl-device-code-split=per_kernel"}}
 
 
 def environment(backend: BackendName, mmdebstrap: Sequence[str]) -> dict[str, str]:
@@ -36,8 +38,6 @@ def environment(backend: BackendName, mmdebstrap: Sequence[str]) -> dict[str, st
             "CMPLR_ROOT": str(folder),
             "MKLROOT": str(toolchains.mkl()),
             "CMAKE_PREFIX_PATH": str(level_zero),
-            # Or OpenCL's CPU driver compiles all the hundreds of kernels of a file to run one, for minutes.
-            "LDFLAGS": "-fsycl-device-code-split=per_kernel",
         }
     return {"VULKAN_SDK": str(folder)}
 
@@ -75,8 +75,9 @@ def main() -> None:
     for backend in backends:
         env = environment(backend, args.mmdebstrap)
         options = ["--backends", backend, "--arch", ",".join(named.get(backend, ()))]
-        run(with_rocm if backend == "rocm" else here, env, "hybrid", "engine", "build", *options)
-        whole |= {name: value for name, value in env.items() if name != "LDFLAGS"}
+        compiling = env | ONLY_TO_COMPILE.get(backend, {})
+        run(with_rocm if backend == "rocm" else here, compiling, "hybrid", "engine", "build", *options)
+        whole |= env
     run(with_rocm, whole, "pytest", "-s", "tests/gpu_modules", *args.pytest)
 
 

@@ -10,6 +10,7 @@ from backends.launch import engine_process
 from backends.vendors.base import Module
 from planner.common.errors import HybridError
 from tests.support.placing import placed
+from tests.support.toolkits import compilers_file
 
 MODULE = Module("cuda", "cuda", "0", (), "")
 
@@ -34,7 +35,7 @@ def engine_with(runtime, tmp_path, monkeypatch):
 
 
 def runtime_in(folder, version):
-    system = subprocess.check_output(["c++", "-print-file-name=libstdc++.so.6"], text=True).strip()
+    system = compilers_file("libstdc++.so.6")
     folder.mkdir()
     (folder / "libstdc++.so.6").symlink_to(shutil.copy(system, folder / f"libstdc++.so.{version}"))
     return f"-Wl,-rpath,{folder}"

@@ -22,6 +22,7 @@ from planner.hardware.detect.cpu import AVX2, AVX512
 from tests.support import machines, toolkits
 from tests.support.cards import with_stand_ins
 from tests.support.serving import serve
+from tests.support.toolkits import compilers_file
 from tools.wheels import archive, binaries, module_wheel, platform_wheel, trial
 
 INSTALLED = [sys.executable, "-P", "-m", "hybrid"]
@@ -45,10 +46,6 @@ def install(wheel, site):
         check=True,
     )
     return site
-
-
-def compilers_file(name):
-    return Path(subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip())
 
 
 @pytest.fixture(scope="module")
