@@ -25,10 +25,13 @@ class Cell(Record):
     devices: tuple[Annotated[str, ANY_CASE], ...] = ()
     cpu_domains: int | None = Field(default=None, ge=1)
     ctx: int | None = Field(default=None, ge=64)
+    context_parallel: int | None = Field(default=None, ge=1)
 
     @property
     def label(self) -> str:
-        return " ".join(filter(None, (self.model.strip(), self.strategy or "auto", ",".join(self.devices))))
+        divided = f"context_parallel={self.context_parallel}" if self.context_parallel else ""
+        words = (self.model.strip(), self.strategy or "auto", ",".join(self.devices), divided)
+        return " ".join(filter(None, words))
 
     @property
     def folder(self) -> str:

@@ -78,6 +78,7 @@ def certify(
                 devices=devices,
                 cpu_domains=cell.cpu_domains,
                 ctx=cell.ctx,
+                context_parallel=cell.context_parallel,
             ),
             folder,
         )

@@ -274,9 +274,17 @@ def test_a_model_that_emits_noise_gets_no_certificate(shaped, tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == [record.E2E, record.JUNIT]
 
 
-@pytest.mark.parametrize(("name", "cells"), [("any-machine", 8), ("dual-xeon-mixed", 19)])
+@pytest.mark.parametrize(("name", "cells"), [("any-machine", 9), ("dual-xeon-mixed", 19)])
 def test_the_published_matrices(name, cells):
     assert len({cell.folder for cell in matrix.read_matrix(CERTS / f"{name}.toml").cells}) == cells
+
+
+def test_a_cell_asks_for_a_divided_context(smollm, tmp_path):
+    cell = f'model = "{smollm}"\nstrategy = "tp"\ncpu_domains = 2\nctx = 1024\ncontext_parallel = 3\n'
+    (tmp_path / "matrix.toml").write_text(f"schema = 1\n[[cells]]\n{cell}")
+    command = [*HYBRID, "certify", "--matrix", tmp_path / "matrix.toml", "--out", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "--context-parallel 3 takes 3 devices, and this has 2" in done.stdout
 
 
 def test_every_committed_certificate():
