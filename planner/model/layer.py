@@ -25,6 +25,8 @@ class Cut:
 
     length: int = 1
     unit: int = 1
+    is_one_block: bool = False
+    """Of quantised values. The engine then aborts as it loads the ranks that get nothing."""
 
     def shares(self, wanted: Sequence[float], rotation: int) -> list[float]:
         """As the engine cuts: boundaries round down, and the rank that gets the rest rotates by layer."""
@@ -112,7 +114,8 @@ def read_layer(keys: dict[str, Any], number: int, tensors: Sequence[Tensor]) -> 
 def _cut(summed_over: Tensor | None, unit: int, length: int = 0) -> Cut:
     if not summed_over or not summed_over.shape[0]:
         return Cut()
-    return Cut(length or summed_over.shape[0], math.lcm(max(1, unit), BLOCK_VALUES[summed_over.type]))
+    row, block = summed_over.shape[0], BLOCK_VALUES[summed_over.type]
+    return Cut(length or row, math.lcm(max(1, unit), block), row == block)
 
 
 def _window(keys: dict[str, Any], number: int) -> int:

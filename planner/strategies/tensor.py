@@ -36,7 +36,7 @@ class TensorStrategy(LeadStrategy[TensorParallel]):
     def propose(
         self, job: Job, devices: Sequence[Device], with_experts: bool = True
     ) -> Iterator[TensorParallel]:
-        _require_supported(job, devices)
+        _require_supported(job, devices, with_experts)
         if with_experts and (split := shares.given(job, devices)):
             if 0 in split:
                 raise Infeasible(f"--split leaves {devices[split.index(0)].id} no share")
@@ -166,7 +166,7 @@ def _all_reduce_s(job: Job, devices: Sequence[Device], work: Pass) -> float:
     return steps * max(cost.link_s(job, device, 2 * size) for device in devices)
 
 
-def _require_supported(job: Job, devices: Sequence[Device]) -> None:
+def _require_supported(job: Job, devices: Sequence[Device], with_experts: bool) -> None:
     if job.request.adapters:
         raise Infeasible("the engine cannot slice a LoRA adapter")
     if len(devices) < 2:
@@ -179,3 +179,8 @@ def _require_supported(job: Job, devices: Sequence[Device]) -> None:
         raise Infeasible("tp needs flash attention")
     if job.settings.kv_type.startswith("q"):
         raise Infeasible(f"tp cannot divide a quantised KV cache ({job.settings.kv_type})")
+    for layer, _ in job.kinds:
+        if (layer.attention_cut.is_one_block and not job.divides(layer)) or (
+            layer.feed_forward_cut.is_one_block and (with_experts or not layer.expert_bytes)
+        ):
+            raise Infeasible("the engine cannot slice a matrix whose rows are a single quantised block")
