@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell find backends tests tools -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-.PHONY: serve test test-slow agents gpu-modules fuzz soak lint format schema wheels images release base-image
+.PHONY: serve test test-slow agents gpu-modules emulated fuzz soak lint format schema wheels images release base-image
 
 # A GGUF file needs no converter, and so no torch. MODEL goes through the environment to stay text.
 export MODEL
@@ -29,6 +29,10 @@ agents: .venv/.dev
 # Compiles the real GPU modules and loads them, with no card. It needs micromamba and mmdebstrap.
 gpu-modules: .venv/.dev
 	$(BIN)/python -m tools.gpu_modules $(ARGS)
+
+# The wheel in dist/ and the AVX512 image, on emulated processors. Needs root, mmdebstrap and Buildah.
+emulated: .venv/.dev
+	HYBRID_TEST_WHEEL="$$(ls -t dist/hybrid-*manylinux*.whl | head -n 1)" $(BIN)/pytest -s tests/emulated $(ARGS)
 
 # 20,000 random inputs to each parser.
 fuzz: .venv/.dev

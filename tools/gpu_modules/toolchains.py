@@ -45,8 +45,12 @@ def mkl() -> Path:
 
 def debian(options: Sequence[str]) -> Path:
     """A root file system with ROCm and Level Zero. `options` are mmdebstrap's."""
-    command = [_program("mmdebstrap"), "--variant=apt", f"--include={','.join(DEBIAN_PACKAGES)}", *options]
-    return _once("rocm", lambda folder: [*command, DEBIAN, folder])
+    return debian_root("rocm", DEBIAN, DEBIAN_PACKAGES, options)
+
+
+def debian_root(name: str, release: str, packages: Sequence[str], options: Sequence[str]) -> Path:
+    command = [_program("mmdebstrap"), "--variant=apt", f"--include={','.join(packages)}", *options]
+    return _once(name, lambda folder: [*command, release, folder])
 
 
 def level_zero(root: Path) -> Path:
