@@ -5,15 +5,15 @@ import subprocess
 import sys
 import urllib.request
 
-command = [sys.executable, "-m", "hybrid", "serve", "/check/dense.gguf", "--auto", "--port", "0"]
-with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-    for line in server.stderr:
+from planner.common import child
+
+COMMAND = [sys.executable, "-m", "hybrid", "serve", "/check/dense.gguf", "--auto", "--port", "0"]
+BODY = json.dumps({"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}).encode()
+
+with child.running(COMMAND, stderr=subprocess.STDOUT) as server:
+    for line in server.stdout:
         print(line, end="", flush=True)
         if line.startswith("Serving "):
-            url = next(word for word in line.split() if word.startswith("http"))
-            body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True, "grammar": "root ::= [a-z]+"}
-            with urllib.request.urlopen(
-                f"{url.rstrip('.')}/completions", json.dumps(body).encode()
-            ) as answer:
+            with urllib.request.urlopen(f"{line.split()[-1]}/completions", BODY) as answer:
                 print(json.dumps([sys.argv[1], "usage", json.load(answer)["usage"]]), flush=True)
-            server.terminate()
+            break
