@@ -290,3 +290,8 @@ def test_a_cell_asks_for_a_divided_context(smollm, tmp_path):
 def test_every_committed_certificate():
     committed = collect([CERTS])
     assert results.markdown(results.table(committed)) == (CERTS / "report.md").read_text()
+
+
+def test_every_cell_that_runs_anywhere_has_a_full_certificate_of_an_image():
+    for cell in matrix.read_matrix(CERTS / "any-machine.toml").cells:
+        assert not all(verify(each).predicate.quick for each in CERTS.glob(f"recorded/{cell.folder}-*")), cell
