@@ -25,11 +25,7 @@ PROCESSORS = {
     "avx512": "model=corei7_skylake_x",
     "avx2-avxvnni": "model=arrow_lake",
 }
-SMALL = {
-    "hidden": 256,
-    "ffn": 512,
-    "head_size": 128,
-}
+SMALL = {"hidden": 256, "ffn": 512, "head_size": 128}
 MODELS = {"dense": ("tiny", "Q4_K_M"), "moe": ("tiny-moe", "IQ2_XXS"), "bf16": ("tiny", "BF16")}
 SINGLE = {"strategy": "single", "cpu_domains": 1}
 CHECKS = {
@@ -102,7 +98,6 @@ def test_it_is_chosen_and_agrees(console, models, reference, variant):
 
 @pytest.mark.parametrize(("variant", "script"), [("avx512-vbmi-vnni-bf16", "serve.py")])
 def test_it_serves_from_an_empty_cache(console):
-    assert [findings(console)[source, "usage"]["completion_tokens"] for source in ("wheel", "image")] == [
-        8,
-        8,
-    ]
+    found = findings(console)
+    for source in ("wheel", "image"):
+        assert found[source, "usage"]["completion_tokens"] == 8
