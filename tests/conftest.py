@@ -70,6 +70,8 @@ def model_named(request, shaped):
         "tiny-moe": lambda: shaped("tiny-moe", mtp=True),
         "tiny-fused": lambda: shaped("tiny-moe", "UD-IQ3_S", fused=True),
         "tiny-latent": lambda: shaped("tiny-latent"),
+        # Its indexer drops keys within the agreement check's tokens, so each layer has a mask of its own.
+        "tiny-sparse": lambda: shaped("tiny-latent", "F16", attention_gain=4, indexer_top_k=48),
         "tiny-attentive": lambda: shaped("tiny", attention_gain=16),
         "tiny-attentive-moe": lambda: shaped("tiny-moe", attention_gain=16),
         "tiny-gpt-oss": lambda: shaped("tiny-gpt-oss", "MXFP4"),

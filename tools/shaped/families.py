@@ -148,15 +148,15 @@ def _qwen_layer(s: Shape, layer: int) -> Tensors:
         yield from _norms(s, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
 
 
-def _indexer_keys(heads: int) -> Keys:
-    sizes = {"head_count": heads, "key_length": INDEXER_HEAD, "top_k": 2048}
+def _indexer_keys(s: Shape, heads: int) -> Keys:
+    sizes = {"head_count": heads, "key_length": INDEXER_HEAD, "top_k": s.indexer_top_k}
     return {f"attention.indexer.{name}": size for name, size in sizes.items()}
 
 
 def _flash_next_keys(s: Shape) -> Keys:
     return {
         **_qwen_keys(s),
-        **_indexer_keys(4),
+        **_indexer_keys(s, 4),
         "attention.compress_ratios": [4 * _has_attention(s, layer) for layer in range(s.layers)],
         "hyper_connection.count": HYPER_COUNT,
         "hyper_connection.low_rank": HYPER_RANK,
@@ -201,7 +201,7 @@ def _flash_next_layer(s: Shape, layer: int) -> Tensors:
 
 def _glm_keys(s: Shape) -> Keys:
     return {
-        **_indexer_keys(32),
+        **_indexer_keys(s, 32),
         "feed_forward_length": DENSE_FFN,
         "leading_dense_block_count": DENSE_LAYERS,
         "expert_shared_count": 1,

@@ -23,6 +23,8 @@ class Shape:
     fused: bool = False
     attention_gain: float = 1
     """Random attention averages its values away. This scales its output, so that a fault in it shows."""
+    indexer_top_k: int = 2048
+    """How many keys sparse attention chooses for a token."""
 
 
 SHAPES = {

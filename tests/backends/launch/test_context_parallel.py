@@ -22,6 +22,7 @@ SPREAD = {"strategy": "overlay", "experts": "spread", "speculation": "off"}
         ("tiny-latent", 2, {"strategy": "pp"}),
         ("tiny-latent", 3, {**SPREAD, "lead": ("cpu:0",)}),
         ("tiny-latent", 4, {"strategy": "pp"}),
+        ("tiny-sparse", 3, {"strategy": "pp"}),
         ("tiny-attentive", 2, {"strategy": "pp", "isolate": ("cpu:1",)}),
         ("tiny-attentive-moe", 3, {**SPREAD, "lead_strategy": "tp"}),
         ("tiny-attentive", 4, {"strategy": "tp"}),
@@ -42,6 +43,7 @@ def test_on_domains(runtime, model_named, reference, name, domains, options):
     [
         ("tiny-attentive", 2, {"strategy": "tp", "devices": CARDS[:2]}),
         ("tiny-latent", 4, {"strategy": "pp", "devices": CARDS}),
+        ("tiny-sparse", 4, {"strategy": "pp", "devices": CARDS}),
         ("tiny-gpt-oss", 3, {**SPREAD, "devices": CARDS[:3]}),
         (
             "tiny-attentive-moe",
@@ -62,7 +64,7 @@ def test_on_cards_that_do_nothing_until_they_are_waited_for(on_cards, name, part
 
 
 @pytest.mark.parametrize(
-    "name", ["smollm", "tiny-latent", "tiny-attentive", "tiny-attentive-moe", "tiny-gpt-oss"]
+    "name", ["smollm", "tiny-latent", "tiny-sparse", "tiny-attentive", "tiny-attentive-moe", "tiny-gpt-oss"]
 )
 def test_the_check_fails_when_a_part_is_dropped(runtime, model_named, reference, tmp_path, name):
     file = model_named(name)

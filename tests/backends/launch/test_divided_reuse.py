@@ -29,6 +29,7 @@ KINDS = {
     "delta-net": ("tiny", {**SMALL, "delta_value_heads": 2, "delta_key_heads": 2}),
 }
 # Of the mean difference in log-probabilities. Rounding gives under 0.001, and a lost part over 0.03.
+# That holds while the latent shape's indexer takes every key, so the prompts stay under 2,048 tokens.
 LIMIT = 0.005
 
 
