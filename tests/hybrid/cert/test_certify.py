@@ -292,6 +292,11 @@ def test_every_committed_certificate():
     assert results.markdown(results.table(committed)) == (CERTS / "report.md").read_text()
 
 
+def test_no_two_recorded_certificates_share_an_id():
+    ids = [verify(each).predicate.id for each in CERTS.glob("recorded/*")]
+    assert len(set(ids)) == len(ids) > 0
+
+
 def test_every_cell_that_runs_anywhere_has_a_full_certificate_of_an_image():
     for cell in matrix.read_matrix(CERTS / "any-machine.toml").cells:
         assert not all(verify(each).predicate.quick for each in CERTS.glob(f"recorded/{cell.folder}-*")), cell
