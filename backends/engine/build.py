@@ -38,10 +38,12 @@ class Sources:
     native: str
     both: str
     wheel: wheels.Core | None
+    cxx_runtime: str
 
     @classmethod
     def now(cls) -> "Sources":
-        return cls(digest(RECIPE), digest(NATIVE), digest(RECIPE, NATIVE), wheels.core())
+        system = hashlib.sha256(" ".join(cxx_runtime.installed()).encode()).hexdigest()[:10]
+        return cls(digest(RECIPE), digest(NATIVE), digest(RECIPE, NATIVE), wheels.core(), system)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Engine:
             return prebuilt.bin_folder(prebuilt.variant_folder(home, self.cpu), self.modules)
         digests = [self.wheel.digest if self.wheel else self.sources.both]
         digests += [module.digest for module in self.modules if isinstance(module, wheels.WheelModule)]
+        # A toolkit's runtime must not outlast an upgrade of the system's, which the drivers may then need.
+        digests += [self.sources.cxx_runtime] if self.modules else []
         return source.engine_home() / self.key / "-".join(digests) / "bin"
 
     @property

@@ -9,6 +9,7 @@ from backends.vendors.base import TOOL_LIMIT_S
 from planner.common import child
 
 STANDARD_LIBRARY, UNWINDER = "libstdc++.so.6", "libgcc_s.so.1"
+SYSTEM = Path("/usr")
 
 
 def wanted_beside(core: Path, modules: Iterable[tuple[Path, Mapping[str, str]]]) -> dict[str, Path]:
@@ -17,6 +18,12 @@ def wanted_beside(core: Path, modules: Iterable[tuple[Path, Mapping[str, str]]])
         return {}
     newest = max(theirs, key=_version)
     return newest if _version(newest) > _version(_found_by(core, {})) else {}
+
+
+def installed() -> list[str]:
+    """The file names of the system's own, which have its version. What is wanted changes with them."""
+    places = ("lib*", "lib/*-linux-gnu")
+    return sorted({file.name for place in places for file in SYSTEM.glob(f"{place}/{STANDARD_LIBRARY}.*")})
 
 
 def _found_by(file: Path, env: Mapping[str, str]) -> dict[str, Path]:

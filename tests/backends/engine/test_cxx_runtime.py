@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from backends.engine import build, probe
+from backends.engine import build, cxx_runtime, probe
 from backends.launch import engine_process
 from backends.vendors.base import Module
 from planner.common.errors import HybridError
@@ -49,6 +49,20 @@ def test_the_server_runs_on_the_newest_runtime(runtime, shaped, engine_with, tmp
             server.wait_until_ready()
             maps = Path(f"/proc/{server.process.pid}/maps").read_text()
     assert (str(engine.bin / "libstdc++.so.6") in maps) == taken
+
+
+@pytest.mark.parametrize("place", ["lib64", "lib/x86_64-linux-gnu"])
+def test_the_runtime_is_chosen_again_when_the_systems_is_upgraded(runtime, tmp_path, monkeypatch, place):
+    def folders():
+        cpu = runtime.selection.engine.cpu
+        return build.Engine(cpu).bin, build.Engine(cpu, (MODULE,)).bin
+
+    monkeypatch.setattr(cxx_runtime, "SYSTEM", tmp_path)
+    (tmp_path / place).mkdir(parents=True)
+    (library := tmp_path / place / "libstdc++.so.6.0.30").touch()
+    plain, with_module = folders()
+    library.rename(library.with_suffix(".35"))
+    assert folders()[0] == plain and folders()[1] != with_module
 
 
 def test_the_self_test_says_why_a_module_does_not_load(engine_with, tmp_path):
