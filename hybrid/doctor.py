@@ -94,9 +94,14 @@ def _bus(machine: Machine, root: Path) -> Iterator[Finding]:
             )
 
 
-def _devices(runtime: Runtime) -> Iterator[Finding]:
-    for device in usable_devices(runtime.machine, Request()):
-        fault = test_device(runtime, device.id)
+def _devices(usual: Runtime) -> Iterator[Finding]:
+    for device in usable_devices(usual.machine, Request()):
+        runtime, fault = usual, test_device(usual, device.id)
+        if fault and not device.is_cpu:
+            slower = Runtime(usual.selection.working_around([device.id]))
+            if slower.selection.workarounds and not test_device(slower, device.id):
+                runtime, fault = slower, None
+                yield Finding("warning", device.id, slower.selection.notes[-1])
         rates = None if fault else calibration.sample(runtime, device)
         if rates:
             speeds = f"{rates.decode_gb_s:.3g} GB/s in decode, {rates.prefill_tops:.3g} TOPS in prefill"

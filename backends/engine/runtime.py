@@ -84,7 +84,8 @@ class Runtime:
 def prepare(machine: Machine) -> Runtime:
     """Builds what is missing and tests the cards.
 
-    A card on which a wheel's module fails tries one that is compiled here, and after that Vulkan.
+    A card that fails tries its backend's workaround, then a module compiled here in place of a wheel's,
+    and after that Vulkan.
     """
     failures: Failures = {}
     wheel_failures: Failures = {}
@@ -93,9 +94,8 @@ def prepare(machine: Machine) -> Runtime:
         runtime.selection.engine.cpu.require_runs_on(machine.processor)
         build(replace(runtime.selection.engine, modules=()), machine)
         found = _build_modules(runtime.selection)
-        if not found and _faults(runtime, runtime.machine.usable_gpus):
-            found = _test_apart(runtime)
-            runtime = replace(runtime, clash=not found)
+        if not found:
+            runtime, found = _tested(runtime)
         if not found:
             return _with_engine_figures(runtime)
         brought = {each.backend for each in runtime.selection.engine.modules if isinstance(each, WheelModule)}
@@ -111,6 +111,17 @@ def _build_modules(selection: Selection) -> Failures:
         except HybridError as error:
             failures |= {(module.backend, card.id): error for card in selection.cards(module.backend)}
     return failures
+
+
+def _tested(runtime: Runtime) -> tuple[Runtime, Failures]:
+    """With the workarounds that its cards need. The failures are those that remain."""
+    if not _faults(runtime, runtime.machine.usable_gpus):
+        return runtime, {}
+    found = _test_apart(runtime)
+    slower = runtime.selection.working_around(name for _, name in found)
+    if slower.workarounds != runtime.selection.workarounds:
+        return _tested(Runtime(slower))
+    return replace(runtime, clash=not found), found
 
 
 def _faults(runtime: Runtime, cards: Sequence[Gpu]) -> dict[str, str]:
@@ -179,6 +190,8 @@ def _view(selection: Selection, cards: Sequence[Gpu]) -> View:
     for module in modules:
         own = [card for card in selection.cards(module.backend) if card in cards]
         env |= {**module.env, **BACKENDS[module.backend].visibility(own)}
+    for workaround in (selection.workarounds[card.id] for card in cards if card.id in selection.workarounds):
+        env |= workaround.env
     if paths := [module.env["LD_LIBRARY_PATH"] for module in modules if "LD_LIBRARY_PATH" in module.env]:
         env["LD_LIBRARY_PATH"] = ":".join(paths)
     return View(engine, env, _matched(selection, cards, probe.devices(engine, env) if cards else []))

@@ -1,16 +1,16 @@
 """Chooses the engine for a machine: a backend for each card, or the reason that it has none."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from backends.engine import prebuilt, wheels
 from backends.engine.build import Engine, covering
 from backends.engine.cpu import CpuCode, cpu_code, nearest
 from backends.vendors.architectures import Architectures
-from backends.vendors.base import BackendName, Toolkit
+from backends.vendors.base import BackendName, Toolkit, Workaround
 from backends.vendors.registry import BACKENDS
 from planner.common.errors import HybridError
 from planner.hardware.machine import Gpu, Isa, Machine, Processor
@@ -27,9 +27,21 @@ class Selection:
     backends: Mapping[str, BackendName]
     """By card id."""
     notes: tuple[str, ...] = ()
+    workarounds: Mapping[str, Workaround] = field(default_factory=dict)
+    """By card id."""
 
     def cards(self, backend: BackendName) -> list[Gpu]:
         return [card for card in self.machine.usable_gpus if self.backends[card.id] == backend]
+
+    def working_around(self, ids: Iterable[str]) -> "Selection":
+        """These cards run with their backend's workaround, if it has one."""
+        added = {name: way for name in ids if (way := BACKENDS[self.backends[name]].workaround)}
+        notes = (
+            f"{name} runs without {way.feature}, because it fails the self-test otherwise. "
+            "That slows prefill, so try a newer driver."
+            for name, way in added.items()
+        )
+        return replace(self, notes=(*self.notes, *notes), workarounds={**self.workarounds, **added})
 
 
 def select(

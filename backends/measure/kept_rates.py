@@ -63,6 +63,7 @@ def identity(selection: Selection, device: Device, kernels: bool) -> str:
         for module in selection.engine.modules
         if module.backend == selection.backends.get(device.id)
     ]
+    modules += [selection.workarounds[device.id].feature] if device.id in selection.workarounds else []
     hardware = (device.sort.hardware, card and (card.driver, card.link, card.power_cap_w))
     ours = KERNELS_VERSION if kernels and device.is_cpu else None
     state = repr((METHOD, source.VERSION, selection.engine.cpu.key, modules, hardware, ours))

@@ -67,6 +67,15 @@ class Container:
 
 
 @dataclass(frozen=True)
+class Workaround:
+    """A slower way to run a backend, for a card whose driver fails the self-test."""
+
+    feature: str
+    """What it does without."""
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Backend:
     """One of the engine's GPU backends."""
 
@@ -84,6 +93,7 @@ class Backend:
     """The toolkit's name for an architecture that the user has typed, if it is one of this backend's."""
     not_inherited: tuple[str, ...] = ()
     """Variables that `visibility` does not overwrite, and that would hide a planned card."""
+    workaround: Workaround | None = None
 
 
 @dataclass(frozen=True)

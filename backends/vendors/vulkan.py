@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from backends.vendors import locate
-from backends.vendors.base import Backend, Container, Module
+from backends.vendors.base import Backend, Container, Module, Workaround
 from planner.common.errors import HybridError
 from planner.hardware.machine import Gpu
 
@@ -36,4 +36,7 @@ VULKAN = Backend(
     visibility=visibility,
     out_of_memory=r"OutOf(Device|Host)Memory|allocation of size \d+ failed",
     container=Container(None, device_nodes=("/dev/dri",)),
+    workaround=Workaround(
+        "cooperative matrices", {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+    ),
 )

@@ -27,7 +27,6 @@ def lavapipe_installed():
     return {"VK_DRIVER_FILES": str(driver)}
 
 
-def lavapipe(cooperative_matrices=False):
+def lavapipe():
     """With cooperative matrices, Mesa 26.2 gives wrong results in a product's partial tiles."""
-    without = {} if cooperative_matrices else {"GGML_VK_DISABLE_COOPMAT": "1"}
-    return lavapipe_installed() | {"GGML_VK_VISIBLE_DEVICES": "0"} | without
+    return lavapipe_installed() | {"GGML_VK_VISIBLE_DEVICES": "0"}

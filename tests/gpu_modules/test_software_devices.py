@@ -24,7 +24,7 @@ def self_tested(runtime, module, shown):
 
 
 def test_the_self_test_finds_a_real_drivers_wrong_partial_tiles(runtime, module_of):
-    faulty = self_tested(runtime, module_of("vulkan"), drivers.lavapipe(cooperative_matrices=True))
+    faulty = self_tested(runtime, module_of("vulkan"), drivers.lavapipe())
     assert not faulty.computes_correctly
 
 
@@ -52,6 +52,7 @@ def with_card(runtime, module_of, request, tmp_path_factory):
         patch.setitem(BACKENDS, backend, replace(BACKENDS[backend], visibility=lambda cards: shown))
         prepared = prepare(runtime.machine.but(devices=(*runtime.machine.cpus, card)))
         assert prepared.selection.backends == {"xpu:0": backend}, prepared.machine.gpus
+        assert bool(prepared.selection.workarounds) == (backend == "vulkan")
         yield prepared
 
 

@@ -10,7 +10,7 @@
 //   STAND_IN_LOG              a file of `CARD launch WEIGHT NS`, `CARD done WEIGHT`, `CARD pageable TENSOR`
 //   STAND_IN_CLASH            it crashes beside the other vendor's module
 //   STAND_IN_ABORTS           the address of a card that crashes any process that sees it
-//   STAND_IN_BROKEN           a registry that lacks its kernels, or the op or type in STAND_IN_KERNEL
+//   STAND_IN_BROKEN           a registry that lacks its kernels, or STAND_IN_KERNEL's op, type or `coopmat`
 //   STAND_IN_FAULT            a file: while it exists, the CUDA card has the fault written in it
 #include <stdexcept>
 

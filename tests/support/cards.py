@@ -9,6 +9,7 @@ from planner.common.cache import cache_dir
 from tests.support import native, toolkits
 
 MASKS = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "ROCR_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+MASKS["vulkan"] = "GGML_VK_VISIBLE_DEVICES"
 
 
 def with_stand_ins(runtime, folder, tree, **installed):

@@ -87,6 +87,9 @@ bool lacks_kernel(const ggml_tensor* op) {
     if (setting("STAND_IN_BROKEN") != registry) return false;
     if (op->op == GGML_OP_MUL_MAT && !ggml_is_quantized(op->src[0]->type)) return false;
     const std::string only = setting("STAND_IN_KERNEL");
+    if (only == "coopmat") {  // ggml-vulkan.cpp has a switch for each of the two extensions
+        return !std::getenv("GGML_VK_DISABLE_COOPMAT") || !std::getenv("GGML_VK_DISABLE_COOPMAT2");
+    }
     return only.empty() || only == ggml_op_name(op->op) || only == ggml_type_name(op->src[0]->type);
 }
 
