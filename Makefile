@@ -5,10 +5,13 @@ CXX_SOURCES = $(shell find backends tests tools -name '*.cpp' -o -name '*.h' -o 
 
 .PHONY: serve test test-slow sweep server-tests agents gpu-modules emulated fuzz soak lint format engine-facts schema wheels kit kit-rehearsal images release base-image
 
-# A GGUF file needs no converter, and so no torch. MODEL goes through the environment to stay text.
+# A GGUF file needs no converter, and so no torch. While pip installs that, the engine is compiled by a process
+# that ends with the server. MODEL goes through the environment to stay text.
 export MODEL
-serve: $(if $(filter %.gguf,$(lastword $(MODEL))),.venv/.base,.venv/.convert)
-	exec $(BIN)/hybrid serve "$$MODEL" --auto $(ARGS)
+NEEDS_TORCH = $(if $(filter %.gguf,$(lastword $(MODEL)))$(wildcard .venv/.convert),,yes)
+COMPILING = setpriv --pdeathsig TERM $(BIN)/hybrid engine build --backends cpu --no-tools 2>&1 | cat
+serve: .venv/.base
+	$(if $(NEEDS_TORCH),$(COMPILING) & $(MAKE) .venv/.convert &&) exec $(BIN)/hybrid serve "$$MODEL" --auto $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/hybrid engine build

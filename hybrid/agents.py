@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from planner.common.errors import HybridError
@@ -25,11 +25,13 @@ class Target:
     model: str
     context: int
     key: str | None
+    contexts: Mapping[str, int] = field(default_factory=dict)
+    """Of all the server's models that chat, by name."""
 
-    @property
-    def output_tokens(self) -> int:
-        """Agents keep this much of the context free."""
-        return min(MAX_OUTPUT_TOKENS, int(self.context * OUTPUT_SHARE))
+
+def output_tokens(context: int) -> int:
+    """Agents keep this much of the context free."""
+    return min(MAX_OUTPUT_TOKENS, int(context * OUTPUT_SHARE))
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _claude(target: Target, _: Mapping[str, str]) -> Settings:
         "ANTHROPIC_BASE_URL": target.url,
         **dict.fromkeys(("ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"), target.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(output_tokens(target.context)),
         **dict.fromkeys(limits, str(PATIENCE_MS)),
         **dict.fromkeys(clouds, "0"),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -97,7 +99,10 @@ def _opencode(target: Target, environment: Mapping[str, str]) -> Settings:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": options | dict.fromkeys(("headerTimeout", "chunkTimeout"), PATIENCE_MS),
-        "models": {target.model: {"limit": {"context": target.context, "output": target.output_tokens}}},
+        "models": {
+            name: {"limit": {"context": context, "output": output_tokens(context)}}
+            for name, context in {target.model: target.context, **target.contexts}.items()
+        },
     }
     try:
         own: dict[str, Any] = json.loads(environment.get(variable) or "{}")

@@ -2,11 +2,13 @@
 
 import functools
 import os
+import socket
 from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 
+from backends.engine.build import build_tools
 from backends.engine.runtime import prepare
 from backends.measure.agreement import compare, record_logits, record_reference
 from backends.vendors.detection import detect
@@ -17,6 +19,10 @@ from tools.shaped.shapes import SHAPES
 from tools.shaped.writer import write
 
 os.environ["HYBRID_LEARN"] = "0"  # so that no test's requests change another's plan
+# Commands look for a running server. Nothing listens on this port, which is held so that nothing can.
+NO_SERVER = socket.socket()
+NO_SERVER.bind(("127.0.0.1", 0))
+os.environ["HYBRID_URL"] = f"http://127.0.0.1:{NO_SERVER.getsockname()[1]}"
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
 settings.load_profile(os.environ.get("HYBRID_TEST_PROFILE", "quick"))
@@ -26,7 +32,9 @@ settings.load_profile(os.environ.get("HYBRID_TEST_PROFILE", "quick"))
 def runtime():
     """Without the cards of the machine that runs the tests, so that plans are the same everywhere."""
     machine = detect()
-    return prepare(machine.but(devices=tuple(machine.cpus)))
+    prepared = prepare(machine.but(devices=tuple(machine.cpus)))
+    build_tools(prepared.selection.engine, machine)
+    return prepared
 
 
 @pytest.fixture(scope="session")

@@ -112,10 +112,25 @@ def build(engine: Engine, machine: Machine) -> Engine:
     return engine
 
 
+def build_tools(engine: Engine, machine: Machine) -> Engine:
+    """Adds the programs that serving does not need."""
+    for folder in (build(replace(engine, modules=()), machine).bin, build(engine, machine).bin):
+        if engine.has_hooks and not all((folder / name).exists() for name in recipes.TOOLS):
+            project = replace(recipes.core(engine.cpu), title="the engine's tools")
+            made = compile_part(engine.core, project, machine, "finished-tools")
+            with exclusive(folder, "installing the engine"):
+                for file in sorted(
+                    made.iterdir(), key=lambda each: each.name in recipes.TOOLS
+                ):  # libraries first
+                    if not os.path.lexists(folder / file.name):
+                        _place(file, folder / file.name)
+    return engine
+
+
 def _compile(engine: Engine, machine: Machine) -> dict[str, Path]:
     core_part, plugin_part = engine.core, engine.native
-    core = compile_part(core_part, recipes.core(engine.cpu), machine)
-    native = compile_part(plugin_part, recipes.plugin(engine.cpu.isa, core), machine)
+    core = compile_part(core_part, recipes.core(engine.cpu, tools=()), machine)
+    native = compile_part(plugin_part, recipes.plugin(engine.cpu, core), machine)
     return {file.name: file for file in (*core.iterdir(), *native.iterdir())}
 
 
@@ -125,7 +140,7 @@ def export(engine: Engine, machine: Machine, home: Path, variants: Sequence[CpuC
         raise HybridError(f"{home} is not empty.", "Export to a new folder.")
     libraries = {cpu: _cpu_library(cpu, machine) for cpu in variants}
     whole = prebuilt.bin_folder(home, engine.modules)
-    shutil.copytree(build(engine, machine).bin, whole, symlinks=True)
+    shutil.copytree(build_tools(engine, machine).bin, whole, symlinks=True)
     files = {file.name: file for file in whole.iterdir()}
     _link_subsets(files, engine.modules, home)
     for cpu, library in libraries.items():
@@ -180,9 +195,9 @@ def build_module(module: Module, machine: Machine) -> Path:
     return file
 
 
-def compile_part(folder: Path, project: cmake.Project, machine: Machine) -> Path:
+def compile_part(folder: Path, project: cmake.Project, machine: Machine, mark: str = "finished") -> Path:
     """Compiles `project` unless it is finished, and returns the folder of what it made."""
-    finished = folder / "finished"
+    finished = folder / mark
     with exclusive(folder, f"compiling {project.title}"):
         if not finished.exists():
             started = time.monotonic()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from backends.engine import source
-from backends.engine.build import Engine, build
+from backends.engine.build import Engine, build_tools
 from backends.engine.select import choose_cpu
 from backends.vendors.detection import detect
 from planner.common import child
@@ -89,7 +89,7 @@ def _convert(folder: Path, file: Path, quant: str, projector: bool) -> Path:
     if quant in DIRECT:
         return file
     machine = detect()
-    engine = build(Engine(choose_cpu(machine.processor)), machine)
+    engine = build_tools(Engine(choose_cpu(machine.processor)), machine)
     quantised, threads = file.with_suffix(".quantised"), sum(len(cpu.cpus) for cpu in machine.cpus)
     say(f"Quantising it to {quant}.")
     quantiser = engine.bin / "llama-quantize"

@@ -1,21 +1,20 @@
 """The CMake project of each part of an engine."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from backends.engine import hooks, source
 from backends.engine.cmake import Project
 from backends.engine.cpu import CpuCode
 from backends.vendors.base import Module
-from planner.hardware.machine import Isa
 
 RECIPE = Path(__file__).parent / "cmake"
 NATIVE = Path(__file__).parent.parent / "native"
 CPU_LIBRARY, PLUGIN = "libggml-cpu.so", "libhybrid.so"
 SAMPLE_WRITER = "test-llama-archs"
-PROGRAMS = (
-    "llama-server", "ggml-rpc-server", "llama-bench", "llama-perplexity", "llama-fit-params",
-    "llama-quantize",
-)  # fmt: skip
+SERVERS = ("llama-server", "ggml-rpc-server")
+TOOLS = ("llama-bench", "llama-perplexity", "llama-fit-params", "llama-quantize")
+PROGRAMS = (*SERVERS, *TOOLS)
 SHARED_OPTIONS = {
     "BUILD_SHARED_LIBS": "ON",
     "GGML_BACKEND_DL": "ON",
@@ -36,9 +35,10 @@ CORE_OPTIONS = {
 BACKEND_OPTIONS = SHARED_OPTIONS | {"LLAMA_BUILD_COMMON": "OFF", "LLAMA_BUILD_APP": "OFF"}
 
 
-def core(cpu: CpuCode) -> Project:
+def core(cpu: CpuCode, tools: Sequence[str] = TOOLS) -> Project:
     options = SHARED_OPTIONS | CORE_OPTIONS | cpu.options | {"ENGINE_SOURCE": str(hooks.patched_source())}
-    programs = (*PROGRAMS, "ggml-rpc") if hooks.are_on() else PROGRAMS[:1]
+    options["PINNED"] = "ON" if source.is_pinned() else "OFF"
+    programs = (*SERVERS, *tools, "ggml-rpc") if hooks.are_on() else SERVERS[:1]
     return Project(f"the engine ({cpu.key})", RECIPE, options, (*programs, "ggml-cpu"))
 
 
@@ -48,12 +48,16 @@ def cpu_library(cpu: CpuCode) -> Project:
     return Project(f"the engine's CPU code ({cpu.key})", hooks.patched_source(), options, ("ggml-cpu",))
 
 
-def plugin(isa: Isa, core_bin: Path) -> Project:
+def plugin(cpu: CpuCode, core_bin: Path) -> Project:
     """The scheduler and the probe come with it."""
     options = {"ENGINE_SOURCE": str(hooks.patched_source()), "ENGINE_BIN": str(core_bin)}
     if not hooks.are_on():
         return Project("the probe", NATIVE, options | {"PLAIN": "ON"}, ("all",))
-    return Project("the plugin", NATIVE, options | {"KERNELS": "" if isa == "native" else isa}, ("all",))
+    options["KERNELS"] = "" if cpu.isa == "native" else cpu.isa
+    options["NEEDS_VNNI"] = (
+        "ON" if ("avx512_vnni" if cpu.isa == "avx512" else "avx_vnni") in cpu.features else "OFF"
+    )
+    return Project("the plugin", NATIVE, options, ("all",))
 
 
 def sample_writer(engine_bin: Path) -> Project:

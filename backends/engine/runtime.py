@@ -1,14 +1,17 @@
 """A built engine and the cards that have passed its self-test."""
 
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from backends.engine import probe
 from backends.engine.build import Engine, build, build_module
-from backends.engine.select import Failures, Selection, select
+from backends.engine.select import Failures, Selection, choose_cpu, select
 from backends.engine.wheels import WheelModule
 from backends.vendors.base import BackendName
+from backends.vendors.detection import detect
 from backends.vendors.registry import BACKENDS
 from planner.common.errors import HybridError
 from planner.hardware.device_id import DeviceId
@@ -24,6 +27,7 @@ NOT_INHERITED = (
     "LLAMA_SERVER_SCHEDULER",
     *(name for backend in BACKENDS.values() for name in backend.not_inherited),
 )
+HEAD_START_S = 1
 CHECK_DRIVER = "Look for its errors in `dmesg`, and check its driver."
 
 
@@ -102,6 +106,25 @@ def prepare(machine: Machine) -> Runtime:
         brought = {each.backend for each in runtime.selection.engine.modules if isinstance(each, WheelModule)}
         wheel_failures = {**wheel_failures, **{key: found[key] for key in found if key[0] in brought}}
         failures = {**failures, **{key: found[key] for key in found if key[0] not in brought}}
+
+
+@contextmanager
+def compiling_meanwhile() -> Iterator[None]:
+    """Compiles the CPU's engine beside a download or a conversion. `prepare` reports any failure."""
+
+    def compile_it() -> None:
+        with suppress(HybridError, OSError):
+            machine = detect()
+            build(Engine(choose_cpu(machine.processor)), machine)
+
+    # A model that is here already is read before the timer ends.
+    (thread := threading.Timer(HEAD_START_S, compile_it)).daemon = True
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.cancel()
+    thread.join()
 
 
 def _build_modules(selection: Selection) -> Failures:

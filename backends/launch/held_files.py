@@ -104,6 +104,11 @@ class HeldFiles:
             if not held.is_at(path):
                 self._change = f"{path} was replaced while it was being read"
 
+    def close(self) -> None:
+        """The disk space of a deleted file is freed now."""
+        self._held = {}
+        self._stack.close()
+
     def change(self) -> str | None:
         """Why they can no longer be used, as a clause. It costs a system call for each file."""
         for path, held in self._held.items():

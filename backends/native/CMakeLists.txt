@@ -12,6 +12,8 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH "$ORIGIN")
 
 add_compile_options(-Wall -Wextra -Wshadow)
+# GCC otherwise spends a tenth of its time collecting garbage.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
 include_directories(.)
 foreach(folder ggml/include ggml/src include src common tools/mtmd tools/server vendor)
   include_directories(SYSTEM "${ENGINE_SOURCE}/${folder}")
@@ -40,12 +42,15 @@ file(GLOB plugin_sources base/*.cpp plugin/*.cpp threads/*.cpp domain/*.cpp over
   streaming/*.cpp disk/*.cpp)
 add_library(hybrid MODULE ${plugin_sources})
 set_target_properties(hybrid PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set(standard_headers <algorithm> <atomic> <chrono> <condition_variable> <functional> <map> <memory> <mutex>
+  <optional> <set> <sstream> <string> <thread> <unordered_map> <vector>)
+target_precompile_headers(hybrid PRIVATE ${standard_headers})
 # The domains' threads never end, so the library must never be unloaded.
 target_link_options(hybrid PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined")
 target_link_libraries(hybrid PRIVATE reduce llama ggml-cpu ggml ggml-base Threads::Threads)
 
 # KERNELS is avx2 or avx512 on x86-64, and empty elsewhere. VNNI is found at run time, so that one build suits
-# every processor of its family.
+# every processor of its family. An engine that NEEDS_VNNI anyway has only that form.
 if(KERNELS)
   include(CheckCXXCompilerFlag)
   set(flags -mavx2 -mfma -mf16c -ffp-contract=fast)
@@ -67,11 +72,16 @@ if(KERNELS)
   file(GLOB twice kernels/products/*.cpp kernels/attention/*.cpp)
   file(GLOB once kernels/recurrent/*.cpp kernels/rows/*.cpp)
   file(GLOB plain kernels/*.cpp)
-  add_kernels(basic ${twice} ${once})
+  check_cxx_compiler_flag(-m${vnni} has_vnni)
+  if(has_vnni AND NEEDS_VNNI)
+    add_kernels(basic ${once})
+    target_compile_definitions(hybrid PRIVATE HYBRID_ONLY_VNNI)
+  else()
+    add_kernels(basic ${twice} ${once})
+  endif()
   target_compile_definitions(basic PRIVATE HYBRID_VNNI=0)
   target_sources(hybrid PRIVATE ${plain})
   target_compile_definitions(hybrid PRIVATE HYBRID_KERNELS)
-  check_cxx_compiler_flag(-m${vnni} has_vnni)
   if(has_vnni)
     add_kernels(vnni ${twice})
     target_compile_options(vnni PRIVATE -m${vnni} -DHYBRID_VNNI=1)
@@ -84,11 +94,22 @@ file(GLOB reduce_sources reduce/*.cpp)
 add_library(reduce OBJECT ${reduce_sources})
 set_target_properties(reduce PROPERTIES CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 
-file(GLOB server_sources server/*.cpp grammar/*.cpp)
+# These read the engine's largest headers, so each group is compiled as one file.
+file(GLOB server_sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" server/*.cpp grammar/*.cpp)
+function(add_group name level)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON)
+  target_compile_options(${name} PRIVATE ${level})
+  list(REMOVE_ITEM server_sources ${ARGN})
+  set(server_sources ${server_sources} PARENT_SCOPE)
+endfunction()
+add_group(requests -O1 server/checkpoints.cpp server/drafter.cpp server/front.cpp server/prompt_cache.cpp
+  server/scheduler.cpp grammar/framing.cpp grammar/request.cpp grammar/schema.cpp)
+add_group(sampling -O2 grammar/machine.cpp grammar/matcher.cpp grammar/region.cpp grammar/sampler.cpp)
 add_library(hybrid-scheduler MODULE ${server_sources} base/crash.cpp)
 set_target_properties(hybrid-scheduler PROPERTIES CXX_VISIBILITY_PRESET hidden)
-set_source_files_properties(server/checkpoints.cpp server/drafter.cpp server/front.cpp server/prompt_cache.cpp
-  server/scheduler.cpp grammar/framing.cpp grammar/request.cpp grammar/schema.cpp grammar/sampler.cpp PROPERTIES COMPILE_OPTIONS -O1)
+target_precompile_headers(hybrid-scheduler PRIVATE ${standard_headers})
+target_link_libraries(hybrid-scheduler PRIVATE sampling requests)
 target_link_options(hybrid-scheduler PRIVATE "LINKER:--no-undefined")
 target_link_libraries(hybrid-scheduler PRIVATE llama-server-impl llama-common mtmd llama ggml-base Threads::Threads
   ${CMAKE_DL_LIBS})

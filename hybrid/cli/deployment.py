@@ -16,7 +16,7 @@ from hybrid.cli.serve_options import ModelOptions
 from hybrid.front.journal import Journal
 from hybrid.planning.acceptance import AcceptanceLearner
 from hybrid.planning.fallback import plan_without
-from hybrid.planning.joint import Wanted, plan_alone, plan_within
+from hybrid.planning.joint import Wanted, joint_of_one, plan_alone, plan_within
 from hybrid.planning.learning import RateLearner
 from hybrid.planning.retiming import Retimer
 from hybrid.planning.steps import Replanner
@@ -41,6 +41,7 @@ class Deployment:
         self._journal.learners.add(self._learn)
         self._supervisors: list[Supervisor] = []
         self._early = False
+        self._retimer: Retimer | None = None
         self._working: Callable[[], bool] = lambda: True
         self._set_up(entry, wanted, part.plan, runtime, part.claim_bytes)
 
@@ -74,7 +75,8 @@ class Deployment:
             runtime = self._runtime
             plan, claim = plan_within(wanted, runtime)
         else:
-            (plan, runtime), claim = plan_alone(wanted), {}
+            plan, runtime = plan_alone(wanted)
+            claim = joint_of_one(wanted, plan, runtime, {}).models[0].claim_bytes
         self._set_up(entry, wanted, plan, runtime, claim)
         self.retime_unless(self._working)
         return self._edition()
@@ -109,6 +111,14 @@ class Deployment:
     def stop(self) -> None:
         stop_all(self._supervisors)
 
+    def close(self) -> None:
+        """For a model that leaves a running server."""
+        self.stop()
+        if self._retimer:
+            self._retimer.stop()
+        self._entry.files.close()
+        self._journal.close()
+
     def registration(self) -> "Registration":
         from hybrid.front.scheduling.catalogue import Registration
         from hybrid.front.scheduling.service import Service
@@ -133,5 +143,8 @@ class Deployment:
 
     def retime_unless(self, working: Callable[[], bool]) -> None:
         self._working = working
+        if self._retimer:
+            self._retimer.stop()
         if self._learner:
-            Retimer(self._learner, working).start()
+            self._retimer = Retimer(self._learner, working)
+            self._retimer.start()

@@ -11,6 +11,7 @@ import typer
 
 from backends.engine import source as engine_source
 from backends.engine.build import build as build_engine
+from backends.engine.build import build_tools
 from backends.engine.build import export as export_engine
 from backends.engine.cpu import portable, variants
 from backends.engine.runtime import prepare
@@ -55,6 +56,9 @@ def build(
     export: Annotated[
         Path | None, typer.Option(help="Build for every processor of --isa, into this new folder.")
     ] = None,
+    tools: Annotated[
+        bool, typer.Option(help="With llama-bench and the others, which serving does not need.")
+    ] = True,
 ) -> None:
     """Compile the engine into the cache. `serve` does this on first use."""
     machine = detect()
@@ -73,7 +77,7 @@ def build(
         return export_engine(replace(selection.engine, cpu=portable(isa)), machine, export, variants(isa))
     if isa is None and backends is None and not arch:
         selection = prepare(machine).selection
-    build_engine(selection.engine, machine)
+    (build_tools if tools else build_engine)(selection.engine, machine)
     return _describe(selection)
 
 

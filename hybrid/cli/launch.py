@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from hybrid.agents import AGENTS, KEY_VARIABLE, NO_KEY, Settings, Target
+from hybrid.cli.server_link import USUAL_URL, Key, Link, Url
+from hybrid.evaluate.client import Client
 from planner.common.console import say
 from planner.common.errors import HybridError
 
@@ -19,19 +21,24 @@ def launch(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the agent itself.")
     ] = None,
-    url: Annotated[str, typer.Option(envvar="HYBRID_URL", help="The server.")] = "http://127.0.0.1:8080",
-    api_key: Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's key.")] = None,
+    url: Url = USUAL_URL,
+    api_key: Key = None,
     model: Annotated[
-        str | None, typer.Option(help="Of several models. Default: the first that chats.")
+        str | None, typer.Option(help="A served model's name, or any MODEL. Default: the first that chats.")
     ] = None,
     show: Annotated[bool, typer.Option("--print", help="Show the settings, and start nothing.")] = False,
 ) -> None:
-    """Start a coding agent against a running server."""
+    """Start a coding agent against a server. With --model, it starts that too if none is running."""
     if not (agent := AGENTS.get(name := name.lower())):
         raise HybridError(f"There is no agent {name!r}.", f"Choose one of {', '.join(AGENTS)}.")
     if not (program := shutil.which(name) or show * name):
         raise HybridError(f"{name} is not on the PATH.", f"Install it: npm install --global {agent.package}")
-    target = _target(url, api_key and api_key.strip(), model)
+    link = Link(url, api_key)
+    if show:
+        link.require_running()
+    target = _target(link, model if show else link.serving(model))
+    if _lacks_tools(link, target.model):
+        say(f"The chat template of {target.model} has no tools, so {name} cannot read, edit or run anything.")
     if target.context < agent.smallest_context:
         say(
             f"The server's context of {target.context:,} tokens is small for {name}, which will compact its "
@@ -48,28 +55,24 @@ def launch(
     os.execve(program, command, {**inherited, **settings.env, settings.key_variable: target.key or NO_KEY})
 
 
-def _target(url: str, key: str | None, model: str | None) -> Target:
-    from hybrid.evaluate.client import Client
-
-    client = Client(url, key, model)
-    try:
-        loading = client.call("/health").status == 503
-    except HybridError as error:
-        raise HybridError(
-            f"No server answers at {client.url}.", "Run `hybrid serve MODEL`, or pass --url."
-        ) from error
-    if loading:
-        say(f"Waiting for {client.url} to load its model.")
-        client.wait_until_ready()
+def _target(link: Link, model: str | None) -> Target:
+    client = Client(link.url, link.key, model)
     if not client.context:
         raise HybridError(f"{client.url} does not state its context.", "Give the address of a hybrid server.")
-    return Target(client.url, client.model, client.context, key)
+    listed = link.get("/v1/models")["data"]
+    chatting = {
+        each["id"]: each["max_model_len"] for each in listed if "generation" in each.get("abilities", ())
+    }
+    return Target(client.url, client.model, client.context, link.key, chatting)
+
+
+def _lacks_tools(link: Link, model: str) -> bool:
+    reply = link.ask("/api/show", {"model": model})
+    return reply.status == 200 and "tools" not in reply.json.get("capabilities", ["tools"])
 
 
 def _announce(target: Target, name: str) -> None:
     """The server then reads the agent's instructions, while its user types."""
-    from hybrid.evaluate.client import Client
-
     with suppress(HybridError):  # the agent's own first request will say what is wrong
         Client(target.url, target.key, target.model).call("/expect", {"agent": name})
 

@@ -1,6 +1,7 @@
 """The `hybrid` command."""
 
 import importlib.metadata
+import shlex
 import signal
 import sys
 from typing import Annotated
@@ -19,18 +20,26 @@ from hybrid.cli import (
     launch,
     models,
     plan,
+    ps,
+    run,
     serve,
+    service,
     worker,
 )
 from planner.common.console import say
 from planner.common.errors import HybridError
+
+KEY_OPTIONS = ("--api-key", "--admin-key")
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (
     serve.serve,
+    run.run,
     launch.launch,
+    ps.ps,
+    ps.stop,
     plan.plan,
     devices.devices,
     doctor.doctor,
@@ -46,6 +55,28 @@ app.add_typer(cert.app, name="cert")
 app.add_typer(image.app, name="image")
 app.add_typer(engine.app, name="engine")
 app.add_typer(cache.app, name="cache")
+app.add_typer(service.app, name="service")
+
+
+def _point_from(name: str, ours: str) -> None:
+    """For a command of Ollama's."""
+
+    @app.command(
+        name, hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+    )
+    def pointer(context: typer.Context) -> None:
+        raise HybridError(
+            f"There is no `hybrid {name}`.", f"Run `{shlex.join(['hybrid', *ours.split(), *context.args])}`."
+        )
+
+
+for theirs, ours in {
+    "pull": "models pull",
+    "list": "models list",
+    "ls": "models list",
+    "rm": "models rm",
+}.items():
+    _point_from(theirs, ours)
 
 
 def _print_version(wanted: bool) -> None:
@@ -67,8 +98,9 @@ def _hide_key() -> None:
     """Every user of the machine can read a process's arguments."""
     words = sys.orig_argv
     hidden = [
-        "***" if before == "--api-key" else "--api-key=***" if word.startswith("--api-key=") else word
+        "***" if before in KEY_OPTIONS else f"{option}=***" if equals and option in KEY_OPTIONS else word
         for before, word in zip(["", *words], words, strict=False)
+        for option, equals, _ in [word.partition("=")]
     ]
     if hidden != words:
         from setproctitle import setproctitle

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -16,6 +16,7 @@ from backends.remote.client import address_of
 from hybrid import models
 from hybrid.cli.reading import Reading, reading_of
 from hybrid.models.found import Found
+from hybrid.planning import choosing
 from planner.common.errors import HybridError
 from planner.common.units import parse_size
 from planner.model.adapter import read_adapter
@@ -28,6 +29,9 @@ from planner.plan.request import Request
 from planner.plan.workload import parse_workload
 from planner.search.drafters import mismatch
 from planner.search.settings import MAX_SLOTS
+
+if TYPE_CHECKING:
+    from hybrid.models.offers import Offers
 
 MAX_BATCH = 2**16
 T = TypeVar("T")
@@ -203,8 +207,8 @@ class PlacementOptions:
             raise HybridError(
                 "MODEL is missing.", "Give a GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT]."
             )
-        request = self._request()
-        found = found or models.find(self.model)
+        request = self.request()
+        found = found or models.find(self.model, pick=self.pick)
         model = read_model(hold(found.file))
         require_right_scores(model)
         projector = models.resolve(self.mmproj, projector=True) if self.mmproj else None
@@ -234,7 +238,16 @@ class PlacementOptions:
                     return replace(request, draft=read_model(hold(file)), draft_was_found=True)
         return request
 
-    def _request(self) -> Request:
+    def pick(self, offers: "Offers") -> str:
+        request = choosing.with_projector(self.request(), offers, self.vision)
+        return choosing.pick(offers, request, choosing.this_machine().machine)
+
+    @property
+    def needs_files(self) -> bool:
+        """The model's headers are not enough to plan with these options."""
+        return bool(self.draft or self.mmproj or self.lora or self.workers or self.speculate in DRAFTER_KINDS)
+
+    def request(self) -> Request:
         values = {}
         for field in fields(self):
             reading, value = reading_of(field.type), getattr(self, field.name)

@@ -1,14 +1,17 @@
 """`hybrid serve`"""
 
+import shlex
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from backends.engine.runtime import Runtime
+from backends.engine.runtime import Runtime, compiling_meanwhile
 from hybrid.cli.deployment import Deployment
-from hybrid.cli.model_list import ModelList, model_list_of, with_unread
+from hybrid.cli.model_list import Entry, ModelList, model_list_of, with_unread
 from hybrid.cli.options import PlacementOptions, entries, with_option_groups
 from hybrid.cli.serve_options import (
     Config,
@@ -22,10 +25,11 @@ from hybrid.cli.serve_options import (
 from hybrid.front.http import listen
 from hybrid.front.http.keys import read_keys
 from hybrid.planning import report
-from hybrid.planning.joint import plan_alone, plan_jointly, plan_late
+from hybrid.planning.joint import joint_of_one, plan_alone, plan_jointly
 from planner.common.console import say
 from planner.common.errors import HybridError
-from planner.plan.joint import JointPlan, Part
+from planner.common.units import parse_duration
+from planner.plan.joint import JointPlan
 
 
 @with_option_groups
@@ -39,11 +43,18 @@ def serve(
     server: ServerOptions,
     serving: ModelOptions,
     requests: RequestOptions,
+    as_elsewhere: Annotated[str | None, typer.Option("-m", "--model", "-hf", hidden=True)] = None,
 ) -> None:
     """Serve models over the OpenAI, Anthropic and Ollama APIs."""
-    listed = model_list_of(context, models or (), config, placement, server, serving, requests)
-    server = listed.server
-    keys = read_keys(server.api_key, server.api_key_file)
+    if as_elsewhere:
+        raise HybridError(
+            "The model takes no option here.", f"Run `hybrid serve {shlex.quote(as_elsewhere)}`."
+        )
+    groups = (placement, server, serving, requests)
+    list_again = partial(model_list_of, context, models or (), config, *groups, by_default=True)
+    server = (listed := list_again()).server
+    keys = read_keys(server.admin_key, None) | read_keys(server.api_key, server.api_key_file)
+    parse_duration(server.exit_when_idle or "0")
     allowed_origins = origins(server.allow_origin)
     for entry in listed.entries:  # a mistake in these should not have to wait for a download
         Deployment.check(entry.serving)
@@ -54,66 +65,62 @@ def serve(
     listener = listen.listen(
         server.host, server.port, None if keys or server.allow_unauthenticated else exposure
     )
-    joint, runtime, deployments = _planned(listed)
+    joint, runtime, members = _planned(listed)
+    deployments = [deployment for *_, deployment in members if deployment]
     with ExitStack() as stack:
         for deployment in deployments:
             stack.callback(deployment.stop)
         if len(joint.models) == 1:
             deployments[0].start_early()
         # Imported only now, so that it happens while the only model loads.
+        from hybrid.cli.roster import Member, Roster
         from hybrid.front.http.access import Access
         from hybrid.front.http.server import run
-        from hybrid.front.http.views import views_of
-        from hybrid.front.scheduling.catalogue import Catalogue, Registration
+        from hybrid.front.http.views import Views
+        from hybrid.front.scheduling.catalogue import Catalogue
 
-        def plan_again(name: str) -> tuple[Part, Registration]:
-            entry, wanted = next(each for each in listed.entries if name in each.names).read()
-            part, share = plan_late(wanted, runtime, catalogue.joint)
-            stack.callback((late := Deployment(entry, wanted, part, share, among_others=True)).stop)
-            late.retime_unless(catalogue.working)
-            return part, late.registration()
-
-        catalogue = Catalogue(
-            joint, [each.registration() for each in deployments], server.default_model, plan_again
-        )
+        catalogue = Catalogue(joint, [each.registration() for each in deployments], server.default_model)
+        port = listener.getsockname()[1]
+        roster = Roster(catalogue, runtime, [Member(*each) for each in members], listed, list_again, port)
+        stack.callback(roster.stop)
         for deployment in deployments:
             deployment.retime_unless(catalogue.working)
 
         def announce() -> None:
-            plan = views_of(catalogue).plan()
+            plan, url = Views(catalogue).plan(), listen.url(listener)
+            lines = report.joint_lines(plan) if isinstance(plan, JointPlan) else report.plan_lines(plan)
+            say("\n".join(lines) if members else f"Add a model at {url}, or with `hybrid models pull`.")
             say(
-                "\n".join(
-                    report.joint_lines(plan) if isinstance(plan, JointPlan) else report.plan_lines(plan)
-                )
+                f"Serving {', '.join(each.name for each in catalogue.services) or 'no model yet'} at {url}/v1"
             )
-            say(f"Serving {', '.join(each.name for each in deployments)} at {listen.url(listener)}/v1")
 
         names = entries(",".join([server.host, socket.gethostname(), *(server.allow_host or ())]))
-        run(listener, catalogue, Access(keys, names, allowed_origins), announce)
+        access = Access(keys, names, allowed_origins, server.admin_key and server.admin_key.strip())
+        run(listener, catalogue, access, roster, announce)
 
 
-def _planned(listed: ModelList) -> tuple[JointPlan, Runtime, Sequence[Deployment]]:
-    read, unread = listed.read()
-    several = len(listed.entries) > 1
+def _planned(listed: ModelList) -> tuple[JointPlan, Runtime, list[tuple[Entry, str, Deployment | None]]]:
+    """With each listed model's name, and what serves it."""
+    is_here = all(each.found or Path(each.placement.model).expanduser().is_file() for each in listed.entries)
+    with nullcontext() if is_here else compiling_meanwhile():
+        read, unread = listed.read()
+    several = len(listed.entries) != 1
     if several:
         joint, runtime, shares = plan_jointly([wanted for _, wanted in read], listed.caps)
         joint = with_unread(joint, unread)
     else:
         ((_, wanted),) = read
         plan, runtime = plan_alone(wanted)
-        part, shares = (
-            Part(name=wanted.name, plan=plan, keep_loaded=wanted.keep_loaded),
-            {wanted.name: runtime},
-        )
-        joint = JointPlan(capacity_bytes={}, models=(part,))
+        joint, shares = joint_of_one(wanted, plan, runtime, listed.caps), {wanted.name: runtime}
     say("\n".join(report.machine_lines(runtime.machine)))
-    parts = {part.name: part for part in joint.models if part.plan}
-    return (
-        joint,
-        runtime,
-        [
-            Deployment(entry, wanted, parts[wanted.name], shares[wanted.name], several)
-            for entry, wanted in read
-            if wanted.name in parts
-        ],
-    )
+    parts, failed, opened = {part.name: part for part in joint.models}, {x.name for x in unread}, iter(read)
+    members: list[tuple[Entry, str, Deployment | None]] = []
+    for each in listed.entries:
+        if each.first_name in failed:
+            members.append((each, each.first_name, None))
+            continue
+        entry, wanted = next(opened)
+        part = parts[wanted.name]
+        deployment = Deployment(entry, wanted, part, shares[part.name], several) if part.plan else None
+        members.append((each, part.name, deployment))
+    return joint, runtime, members

@@ -56,6 +56,9 @@ class ServerOptions:
     api_key_file: Annotated[
         Path | None, option("Require one of the keys in this file."), Reading(form="path")
     ] = None
+    admin_key: Annotated[
+        str | None, option("The one key that may add and delete models.", envvar="HYBRID_ADMIN_KEY")
+    ] = None
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback without a key.")
     ] = False
@@ -69,6 +72,16 @@ class ServerOptions:
     ] = None
     default_model: Annotated[
         str | None, option("Of several models, the one for requests that name none of them.", metavar="NAME")
+    ] = None
+    downloads: Annotated[
+        bool | None, option("Serve all that hybrid has downloaded. Default: if no other model is given.")
+    ] = None
+    exit_when_idle: Annotated[
+        str | None,
+        option(
+            "End after this long without a request, unless `run` or `launch` is open.", metavar="DURATION"
+        ),
+        Reading(parse_duration),
     ] = None
 
 

@@ -124,12 +124,17 @@ class Journal:
         self._recent = {phase: deque[float](maxlen=KEPT_RATES) for phase in ("prefill", "decode")}
         self._reuse = defaultdict[str, Reuse](Reuse)
         # A log that nobody reads must not stop the server.
-        self._lines: queue.Queue[str] = queue.Queue(UNWRITTEN_LINES)
+        self._lines: queue.Queue[str | None] = queue.Queue(UNWRITTEN_LINES)
         threading.Thread(target=self._write, daemon=True).start()
 
     def _write(self) -> None:
-        while True:
-            say(self._lines.get())
+        while (line := self._lines.get()) is not None:
+            say(line)
+
+    def close(self) -> None:
+        self.learners.close()
+        with suppress(queue.Full):
+            self._lines.put_nowait(None)
 
     def _log(self, line: str) -> None:
         with suppress(queue.Full):

@@ -68,11 +68,15 @@ class Learners:
         self._report = report
         self._learners: list[Learner] = []
         self._running: list[_Call] = []
-        self._finished: queue.Queue[Finished] = queue.Queue(UNLEARNT)
+        self._finished: queue.Queue[Finished | None] = queue.Queue(UNLEARNT)
         threading.Thread(target=self._teach, daemon=True).start()
 
     def add(self, learner: Learner) -> None:
         self._learners.append(learner)
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._finished.put_nowait(None)
 
     @contextmanager
     def watching(self, serving: Serving) -> Iterator[Span]:
@@ -97,8 +101,7 @@ class Learners:
                 self._finished.put_nowait(Finished(timings, plan, own.concurrent, alone, batch, shared))
 
     def _teach(self) -> None:
-        while True:
-            finished = self._finished.get()
+        while finished := self._finished.get():
             for learner in list(self._learners):
                 try:
                     learner(finished)

@@ -43,5 +43,10 @@ def parse_address(typed: str) -> Address | None:
     if not site and (path or parts["page"] or rest.lower().endswith(".gguf")):
         return None
     revision = unquote(parts["page"] or parts["at"] or parts["last"] or "main")
-    quant = parts["quant"] and parts["quant"].upper()
-    return Address(parts["repository"], quant, None if revision == "main" else revision, path)
+    quant = (parts["quant"] or "LATEST").upper()  # that is the tag which Ollama's clients add
+    return Address(
+        parts["repository"],
+        None if quant == "LATEST" else quant,
+        None if revision == "main" else revision,
+        path,
+    )

@@ -1,58 +1,44 @@
-"""Downloads from Hugging Face.
-
-`hf_hub_download` discards a partial file when it is interrupted, which is no good for 100 GB. So the
-library does the listing and lends its HTTP session and token, and transfer.py keeps the partial files.
-"""
+"""Downloads a model from Hugging Face into the cache."""
 
 import hashlib
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-
-import huggingface_hub as hf
-from huggingface_hub import constants, errors
 
 from backends.engine import convert
 from hybrid.models import downloads, elsewhere, files, transfer
 from hybrid.models.address import Address
+from hybrid.models.listing import Listing, explaining, listing_of
+from hybrid.models.offers import Offers, Pick
+from hybrid.models.transfer import Watch
 from planner.common.cache import exclusive
-from planner.common.console import say
 from planner.common.errors import HybridError
 from planner.model.facts import shards
 
 SHA256_LENGTH = 64
 
 
-@dataclass(frozen=True)
-class Listing:
-    repository: str
-    commit: str
-    names: list[str]
-
-    @property
-    def folder(self) -> Path:
-        return downloads.snapshot(self.repository, self.commit)
-
-
-def fetch(address: Address, projector: bool, newest: bool = False) -> Path:
+def fetch(
+    address: Address,
+    projector: bool,
+    newest: bool = False,
+    pick: Pick | None = None,
+    watch: Watch | None = None,
+) -> Path:
     """Finishes the revision that was begun, unless the `newest` is wanted."""
     repository, link = address.repository, downloads.link_of(address, projector)
     before = downloads.target_of(link)
-    with _explaining(address):
+    with explaining(address):
         begun = downloads.commit_of(repository, before) if before and not newest else None
-        listing = _listing(address, begun)
-        file, sources = _choose(address, listing, projector)
+        listing = listing_of(address, begun)
+        offers = Offers(address, listing)
+        chosen = offers.meant(projector=True) if projector else _model_among(offers, before, pick)
+        file, sources = _files_of(address, listing, chosen, projector)
         keeps_old = bool(before and downloads.is_whole(before))  # until the new one is whole
         if not keeps_old:
             downloads.remember(link, file)
-        if not projector:
-            _fetch_companions(listing, sources)
-        for name in sources:
-            _download(listing, name)
-    if file.relative_to(listing.folder).as_posix() not in sources:
+        for name in (*(() if projector else _companions(listing, sources[0])), *sources):
+            _download(listing, name, watch)
+    if not chosen:
         convert.convert(listing.folder, file, files.conversion_quant(address.quant, projector), projector)
     downloads.remember(link, file)
     if before and before != file:
@@ -62,53 +48,34 @@ def fetch(address: Address, projector: bool, newest: bool = False) -> Path:
 
 def fetch_drafter(address: Address, model: Path, kind: str) -> Path | None:
     """From the revision that the model is of."""
-    with _explaining(address):
-        listing = _listing(address, downloads.commit_of(address.repository, model))
+    with explaining(address):
+        listing = listing_of(address, downloads.commit_of(address.repository, model))
         if not (
             name := files.drafter_among(listing.names, model.relative_to(listing.folder).as_posix(), kind)
         ):
             return None
-        _download(listing, name)
+        _download(listing, name, None)
     return listing.folder / name
 
 
-def _fetch_companions(listing: Listing, sources: list[str]) -> None:
-    """Before the model, since a model that is whole is taken to need no network."""
-    projector = files.projector_among(listing.names, sources[0])
-    for name in (files.GENERATION_CONFIG, projector):
-        if name and name in listing.names:
-            _download(listing, name)
+def _companions(listing: Listing, model: str) -> list[str]:
+    """They come before the model, since a model that is whole is taken to need no network."""
+    names = (files.GENERATION_CONFIG, files.projector_among(listing.names, model))
+    return [name for name in names if name and name in listing.names]
 
 
-def _listing(address: Address, begun: str | None) -> Listing:
-    try:
-        revision = begun or address.revision
-        info = hf.HfApi().model_info(
-            address.repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-        )
-    except errors.RevisionNotFoundError:
-        if not begun:
-            raise
-        say(
-            f"{address.repository} no longer has the revision that was being downloaded, so it starts afresh."
-        )
-        return _listing(address, None)
-    if not re.fullmatch(r"[0-9a-f]{7,64}", info.sha or ""):
-        raise HybridError(f"The hub names no commit for {address.repository}.")
-    names = [file.rfilename for file in info.siblings or () if _stays_inside(file.rfilename)]
-    return Listing(address.repository, str(info.sha), names)
+def _model_among(offers: Offers, before: Path | None, pick: Pick | None) -> str | None:
+    """A name keeps the quantisation that it has stood for."""
+    if kept := [name for name in offers.names if before and before.name == Path(name).name]:
+        return kept[0]
+    return pick(offers) if pick and len(offers.names) > 1 else offers.meant()
 
 
-def _choose(address: Address, listing: Listing, projector: bool) -> tuple[Path, list[str]]:
+def _files_of(
+    address: Address, listing: Listing, chosen: str | None, projector: bool
+) -> tuple[Path, list[str]]:
     """The model's file, and the repository's files that it takes."""
     repository = address.repository
-    if not (names := address.within(listing.names)):
-        raise HybridError(f"{repository} has no {address.path or 'files'}.")
-    if not address.path.lower().endswith(".gguf"):
-        names = names if any(name.lower().endswith(".gguf") for name in names) else listing.names
-        chosen = files.choose(repository, names, address.quant, projector, files.PREFERRED_QUANTS)
-    else:
-        chosen = address.path
     if chosen:
         parts = [shard.as_posix() for shard in shards(Path(chosen))]
         return listing.folder / parts[0], parts
@@ -118,48 +85,21 @@ def _choose(address: Address, listing: Listing, projector: bool) -> tuple[Path, 
     return listing.folder / downloads.CONVERTED / name, sources
 
 
-def _stays_inside(name: str) -> bool:
-    return not Path(name).is_absolute() and ".." not in Path(name).parts
-
-
-@contextmanager
-def _explaining(address: Address) -> Iterator[None]:
-    repository = address.repository
-    try:
-        yield
-    except HybridError:
-        raise
-    except errors.GatedRepoError as error:
-        remedy = "Accept its terms on huggingface.co, and set HF_TOKEN."
-        raise HybridError(f"{repository} is gated.", remedy) from error
-    except errors.RevisionNotFoundError as error:
-        raise HybridError(f"{repository} has no branch, tag or commit {address.revision}.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise HybridError(
-            f"{repository} is neither a path here nor a model on Hugging Face.",
-            "Check the name. For a private repository, set HF_TOKEN.",
-        ) from error
-    except Exception as error:  # the library lets its HTTP client's own errors through
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise HybridError(f"Cannot download {repository}: {reason}", "Run again to resume.") from error
-
-
-def _download(listing: Listing, name: str) -> None:
+def _download(listing: Listing, name: str, watch: Watch | None) -> None:
     target = listing.folder / name
     with exclusive(target, f"downloading {name}"):
         if target.exists():
             return
         target.unlink(missing_ok=True)  # a link to what another program has deleted
-        url = hf.hf_hub_url(listing.repository, name, revision=listing.commit)
-        remote = hf.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        size, digest = remote.size or 0, re.sub(r"\W", "", remote.etag or "")
+        source = listing.source(name)
+        size, digest = source.size_bytes, source.digest
         if _adopt(listing.repository, name, target, size, digest):
             return
         partial = target.with_name(f"{target.name}.{digest[:16]}.part")
         for folder in _own_folders(listing.repository):
             if not partial.exists() and (earlier := (folder / name).with_name(partial.name)).exists():
                 earlier.rename(partial)
-        transfer.complete(url, name, partial, size)
+        transfer.complete(source, partial, watch)
         if not _is_intact(partial, size, digest):
             partial.unlink()
             raise HybridError(

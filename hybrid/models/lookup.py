@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from backends.engine import convert
 from hybrid.models import downloads, elsewhere, files
@@ -14,6 +15,10 @@ from planner.common.cache import cache_dir
 from planner.common.console import say
 from planner.common.errors import HybridError
 
+if TYPE_CHECKING:  # huggingface_hub is slow to import
+    from hybrid.models.offers import Pick
+    from hybrid.models.transfer import Watch
+
 WITH_QUANT = re.compile(r"(?P<name>.+):(?P<quant>[\w.-]+)")
 
 
@@ -21,8 +26,14 @@ def resolve(typed: str, projector: bool = False) -> Path:
     return find(typed, projector).file
 
 
-def find(typed: str, projector: bool = False) -> Found:
+def find(typed: str, projector: bool = False, pick: "Pick | None" = None) -> Found:
     """A file, a folder, or a name from Hugging Face or Ollama. Folders and names take a `:QUANT`."""
+    here = find_here(typed, projector)
+    return here if isinstance(here, Found) else pull(here, projector, pick=pick)
+
+
+def find_here(typed: str, projector: bool = False) -> Found | Address:
+    """Gives the address of one that has to be downloaded."""
     name, quant = typed.strip(), None
     if not _exists(name) and (parts := WITH_QUANT.fullmatch(name)):
         name, quant = parts["name"], parts["quant"].upper()
@@ -34,10 +45,10 @@ def find(typed: str, projector: bool = False) -> Found:
             raise HybridError(f"{path} is a file, so it takes no :{quant}.")
         return Found(path)
     address = parse_address(typed.strip())
-    if found := (address and _downloaded(address, projector)) or borrowed(typed.strip(), projector):
+    if found := (address and downloaded(address, projector)) or borrowed(typed.strip(), projector):
         return found
     if address:
-        return pull(address, projector)
+        return address
     raise HybridError(
         f"{name or 'A model with no name'} does not exist.",
         "MODEL is a GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].",
@@ -49,7 +60,7 @@ def drafter(typed: str, found: Found, kind: str) -> Path | None:
     file, address = found.drafter(kind), parse_address(typed.strip())
     if file or not address or not found.file.is_relative_to(downloads.home_of(address.repository)):
         return file
-    from hybrid.models import hub  # slow to import
+    from hybrid.models import hub
 
     return hub.fetch_drafter(address, found.file, kind)
 
@@ -69,7 +80,7 @@ def _from_folder(folder: Path, quant: str | None, projector: bool) -> Found:
     return Found(convert.convert(folder, target / name, quant, projector), source=folder)
 
 
-def _downloaded(address: Address, projector: bool) -> Found | None:
+def downloaded(address: Address, projector: bool = False) -> Found | None:
     file = downloads.target_of(downloads.link_of(address, projector))
     if not file or not downloads.is_whole(file):
         return None
@@ -79,11 +90,24 @@ def _downloaded(address: Address, projector: bool) -> Found | None:
     return Found.among(folder, files.names_in(folder), file.relative_to(folder).as_posix())
 
 
-def pull(address: Address, projector: bool = False, newest: bool = False) -> Found:
-    from hybrid.models import hub  # slow to import
+def pull(
+    address: Address,
+    projector: bool = False,
+    newest: bool = False,
+    pick: "Pick | None" = None,
+    watch: "Watch | None" = None,
+) -> Found:
+    from hybrid.models import hub
 
-    file = hub.fetch(address, projector, newest)
-    return _downloaded(address, projector) or Found(file)
+    file = hub.fetch(address, projector, newest, pick, watch)
+    return downloaded(address, projector) or Found(file)
+
+
+def all_downloaded() -> dict[Address, Found]:
+    """The whole models in hybrid's cache, each by one of its names."""
+    addresses = (downloads.address_of(link) for link in downloads.links() if link.name.startswith("model-"))
+    by_file = {found.file: (address, found) for address in addresses if (found := downloaded(address))}
+    return dict(by_file.values())
 
 
 def borrowed(typed: str, projector: bool = False) -> Found | None:
@@ -129,8 +153,6 @@ def in_folder(folder: Path) -> list[Found]:
         raise HybridError(f"{folder} is not a folder.")
     folder = folder.absolute()
     models = [folder / name for name in files.models_among(files.names_in(folder, ("*", "*/*", "*/*/*")))]
-    if not models:
-        raise HybridError(f"{folder} has no GGUF model.")
     # What lies among several models at the top is nobody's in particular.
     return [
         Found(file)

@@ -1,6 +1,5 @@
 """The models that are on this machine: listing them, and deleting our own."""
 
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,9 +10,9 @@ from planner.common.cache import cache_dir
 from planner.common.errors import HybridError
 from planner.common.records import Record
 from planner.model.facts import name_of, shards
+from planner.model.quantisation import quantisation_in
 
 OURS = "hybrid"
-QUANT = re.compile(r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))", re.IGNORECASE)
 
 
 class Stored(Record):
@@ -37,8 +36,7 @@ def cache_bytes() -> int:
 
 
 def _quant(file: Path) -> str | None:
-    found = QUANT.findall(name_of(file))
-    return found[-1].upper() if found else None
+    return quantisation_in(name_of(file))
 
 
 def _converted() -> list[Path]:
@@ -98,10 +96,17 @@ def _remove_download(typed: str) -> bool:
         if link.name == downloads.link_of(address).name
         or (by_quant and link.name == "model-default" and _quant(file) == address.quant)
     }
-    for link in (link for link, file in chosen.items() if file in doomed):
+    return all(map(remove_downloaded, doomed)) and bool(doomed)
+
+
+def remove_downloaded(file: Path) -> bool:
+    """With all its names. False for a file that hybrid has not downloaded, which is left as it is."""
+    if not (links := [link for link in downloads.links() if downloads.target_of(link) == file]):
+        return False
+    repository = "/".join(links[0].parts[-4:-2])
+    for link in links:
         link.unlink()
-    for file in doomed:
-        downloads.discard(repository, file)
-    if doomed and not any(downloads.links(repository)):
-        shutil.rmtree(home)
-    return bool(doomed)
+    downloads.discard(repository, file)
+    if not any(downloads.links(repository)):
+        shutil.rmtree(downloads.home_of(repository))
+    return True

@@ -1,6 +1,7 @@
 """From several models and their requests to a joint plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,16 +14,17 @@ from hybrid.planning import saved_plan
 from hybrid.planning.learnt import planner_with_history
 from hybrid.planning.steps import plan_here, prepared
 from hybrid.planning.vetting import Vetting
+from planner.common.errors import HybridError
 from planner.hardware.device import Device, Sort
 from planner.hardware.machine import Machine
 from planner.model.facts import Model
-from planner.plan.joint import Claim, JointPlan, Part, left_by
+from planner.plan.joint import Claim, JointPlan, Part, fit_together, left_by
 from planner.plan.record import Plan
 from planner.plan.request import Request
 from planner.pricing.rates import Rates
 from planner.search import claims
 from planner.search.choose import Planner
-from planner.search.joint import JointPlanner, Member
+from planner.search.joint import JointPlanner, Member, is_as_good
 from planner.search.replicas import best_plan
 
 
@@ -73,12 +75,50 @@ def plan_within(wanted: Wanted, share: Runtime) -> tuple[Plan, Claim]:
     return plan, claims.claim_of(plan, wanted.model, share.machine, claims.capacity(share.machine, {}))
 
 
-def plan_late(wanted: Wanted, runtime: Runtime, joint: JointPlan) -> tuple[Part, Runtime]:
-    """For a model that joins running ones. It takes turns with all that are not kept loaded."""
-    room = left_by((part.claim_bytes for part in joint.models if part.keep_loaded), joint.capacity_bytes)
-    share = runtime.on(_offered(claims.with_only(runtime.machine, room), wanted))
-    plan, claim = plan_within(wanted, share)
-    return Part(name=wanted.name, plan=plan, claim_bytes=dict(claim), resident=False), share
+def joint_of_one(wanted: Wanted, plan: Plan, runtime: Runtime, caps: Mapping[str, int]) -> JointPlan:
+    capacity = claims.capacity(runtime.machine, caps)
+    claim = claims.claim_of(plan, wanted.model, runtime.machine, capacity)
+    part = Part(name=wanted.name, plan=plan, claim_bytes=claim, keep_loaded=wanted.keep_loaded)
+    return JointPlan(capacity_bytes=capacity, models=(part,))
+
+
+def plan_late(wanted: Wanted, runtime: Runtime, others: JointPlan) -> tuple[Part, Runtime]:
+    """For a model that joins running ones, whose plans stand. Where room is short, they take turns."""
+    if unknown := set(wanted.workers) - {device.id.worker for device in runtime.machine.devices}:
+        raise HybridError(f"The server did not start with the worker {min(unknown)}.", "Restart it.")
+    planning, capacity = _Planning(runtime, wanted), others.capacity_bytes
+
+    def within(room: Claim, grow: bool) -> tuple[Plan, Claim]:
+        plan = planning(claims.with_only(runtime.machine, room), grow)
+        return plan, claims.claim_of(plan, wanted.model, runtime.machine, room)
+
+    def left_beside(parts: Iterable[Part]) -> dict[str, int]:
+        return {
+            name: max(0, size) for name, size in left_by((x.claim_bytes for x in parts), capacity).items()
+        }
+
+    room, beside = left_beside(x for x in others.models if x.keep_loaded), False
+    alone, spare = within(room, False)[0], left_beside(x for x in others.models if x.resident)
+    with suppress(HybridError):
+        lean, needed = within(spare, False)
+        if beside := fit_together([needed], spare) and is_as_good(lean, alone):
+            room = {name: (size + needed.get(name, 0)) // 2 for name, size in spare.items()}  # more may come
+    plan, claim = within(room, True)
+    pinned = [claim, *(x.claim_bytes for x in others.models if x.keep_loaded)]
+    movable = [x for x in others.models if x.plan and not x.keep_loaded]
+    if wanted.keep_loaded and not all(fit_together([x.claim_bytes, *pinned], capacity) for x in movable):
+        raise HybridError(
+            "Kept loaded, it would leave another model no room.", "Restart the server, to plan them together."
+        )
+    part = Part(
+        name=wanted.name,
+        plan=plan,
+        claim_bytes=dict(claim),
+        keep_loaded=wanted.keep_loaded,
+        resident=beside or wanted.keep_loaded,
+        displaces=() if beside else tuple(x.name for x in movable if x.resident),
+    )
+    return part, runtime.on(_offered(claims.with_only(runtime.machine, room), wanted))
 
 
 def estimate_jointly(wanted: Sequence[Wanted], caps: Mapping[str, int], machine: Machine) -> JointPlan:

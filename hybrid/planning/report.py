@@ -8,7 +8,7 @@ from planner.hardware.machine import Cpu, Gpu, Machine
 from planner.plan.joint import JointPlan, Part
 from planner.plan.record import Plan, PlannedDevice, Prediction
 from planner.pricing.estimates import unpublished
-from planner.strategies.registry import strategy_of
+from planner.search.words import device_words, settings_words
 
 BAR_WIDTH = 20
 NOTICEABLE_SHARE = 0.01  # of a model's size
@@ -57,11 +57,12 @@ def problems(machine: Machine) -> Iterator[str]:
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     model, predicted = plan.model, plan.predicted
-    yield f"Model   {model.name} ({model.architecture}, {format_size(model.size_bytes)})"
-    yield f"Plan    {', '.join(_settings(plan))}"
+    facts = filter(None, (model.architecture, model.quantisation, format_size(model.size_bytes)))
+    yield f"Model   {model.name} ({', '.join(facts)})"
+    yield f"Plan    {', '.join(settings_words(plan))}"
     for number, copy in enumerate(plan.copies, start=1):
         if number > 1:
-            yield f"Copy {number}  {', '.join(_settings(copy))}"
+            yield f"Copy {number}  {', '.join(settings_words(copy))}"
         yield from _device_lines(copy)
     load = plan.workload
     copies = 1 + len(plan.replicas)
@@ -81,13 +82,17 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from plan.notes
 
 
-def joint_lines(joint: JointPlan) -> Iterator[str]:
-    for part in joint.models:
-        if not part.plan:
-            yield f"== {part.name}: cannot be served. {part.problem}"
-            continue
+def part_lines(part: Part) -> Iterator[str]:
+    if part.plan:
         yield f"== {part.name}: {_residence(part)}"
         yield from plan_lines(part.plan)
+    else:
+        yield f"== {part.name}: cannot be served. {part.problem}"
+
+
+def joint_lines(joint: JointPlan) -> Iterator[str]:
+    for part in joint.models:
+        yield from part_lines(part)
     resident = [part for part in joint.models if part.resident]
     yield f"== Loaded together: {', '.join(part.name for part in resident) or 'nothing'}"
     for name, capacity in joint.capacity_bytes.items():
@@ -110,7 +115,7 @@ def format_range(ends: Iterable[float]) -> str:
     return " to ".join(f"{float(f'{end:.2g}'):,.10g}" for end in sorted(ends))
 
 
-def _duration_range(seconds: Sequence[float]) -> str:
+def duration_range(seconds: Sequence[float]) -> str:
     unit = format_duration(min(seconds)).split()[-1]
     return f"{format_range(end / SECONDS[unit[0]] for end in seconds)} {unit}"
 
@@ -130,7 +135,7 @@ def _speeds(predicted: Prediction, copies: int) -> tuple[str, str, str, str]:
         format_range(prefill),
         format_range(decode),
         format_range(together * end / predicted.decode_tps for end in decode),
-        _duration_range([predicted.first_token_s * predicted.prefill_tps / end for end in prefill]),
+        duration_range([predicted.first_token_s * predicted.prefill_tps / end for end in prefill]),
     )
 
 
@@ -138,7 +143,7 @@ def _device_lines(plan: Plan) -> Iterator[str]:
     for device in plan.devices:
         held = device.bytes if device.held_bytes is None else device.held_bytes
         size = f"{format_size(held)} of {format_size(device.capacity_bytes)}"
-        yield f"  {device.id:<7} [{_bar(device)}] {size}: {', '.join(_parts(plan, device))}"
+        yield f"  {device.id:<7} [{_bar(device)}] {size}: {', '.join(device_words(plan, device))}"
     on_host, noticeable = plan.host.usage.weights_bytes, NOTICEABLE_SHARE * plan.model.size_bytes
     if on_host > noticeable:
         yield f"  {'host':<7} {format_size(on_host)} of weights in system memory: embedding tables"
@@ -167,37 +172,9 @@ def reason_lines(plan: Plan) -> Iterator[str]:
     yield "Bars    # weights, = context, + compute buffers"
 
 
-def _settings(plan: Plan) -> list[str]:
-    on_cpu = any(device.id.is_cpu for device in plan.devices)
-    facts = [plan.strategy, f"{plan.slots} slot{'s' if plan.slots > 1 else ''} of {plan.context:,} tokens"]
-    facts += [f"a pool of {plan.cache_tokens:,}" if plan.kv_pool else ""]
-    facts += [f"the context in {len(plan.context_devices)} parts" if plan.context_devices else ""]
-    facts += [f"micro-batch {plan.micro_batch}", "" if plan.flash_attention else "no flash attention"]
-    facts += [
-        "plain weights" if on_cpu and not plan.packs else "",
-        "the engine's CPU kernels" if on_cpu and not plan.kernels else "AMX" if plan.amx else "",
-        "streamed weights" if plan.stream_weights else "",
-    ]
-    lookup = " and ngram" if plan.draft_length and plan.lookup_length else ""
-    facts += ["" if plan.speculation == "off" else f"{plan.speculation}{lookup} speculation"]
-    facts += [f"{format_size(plan.model.adapter_bytes)} of LoRA" if plan.model.adapters else ""]
-    facts += ["a projector" if plan.model.projector else ""]
-    return [fact for fact in facts if fact]
-
-
 def _bar(device: PlannedDevice) -> str:
     usage, bar, reached = device.usage, "", 0
     for mark, size in (("#", usage.weights_bytes), ("=", usage.context_bytes), ("+", usage.compute_bytes)):
         reached += size
         bar = bar.ljust(min(BAR_WIDTH, math.ceil(BAR_WIDTH * reached / device.capacity_bytes)), mark)
     return bar.ljust(BAR_WIDTH, ".")
-
-
-def _parts(plan: Plan, device: PlannedDevice) -> Iterator[str]:
-    yield from strategy_of(plan.placement).describe(plan.placement, device.id)
-    if device.id in plan.context_devices:
-        yield f"1/{len(plan.context_devices)} of the context"
-    if device.threads:
-        yield f"{device.threads} thread{'s' if device.threads > 1 else ''}"
-    if device.isolated and not device.id.worker:
-        yield "in a process of its own"

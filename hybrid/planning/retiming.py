@@ -23,7 +23,7 @@ LEAST_SPARE_BYTES = GIB
 class Retimer:
     def __init__(self, learner: RateLearner, working: Callable[[], bool]) -> None:
         """`working` tells whether the server has a request, or is loading the model."""
-        self.learner, self.working = learner, working
+        self.learner, self.working, self._stopped = learner, working, False
         copies = learner.whole.copies
         self._held_bytes = sum(copy.host.usage.total + copy.host.prompt_cache_bytes for copy in copies)
         self._held_bytes += sum(
@@ -33,9 +33,13 @@ class Retimer:
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
 
+    def stop(self) -> None:
+        self._stopped = True
+        self.learner.in_doubt.set()
+
     def _run(self) -> None:
         try:
-            while self.learner.in_doubt.wait():
+            while self.learner.in_doubt.wait() and not self._stopped:
                 if self.when_quiet():
                     time.sleep(REST_S)
         except (HybridError, OSError) as error:
@@ -46,6 +50,8 @@ class Retimer:
         learner = self.learner
         while not self._stays(lambda: not self.working()):
             pass
+        if self._stopped:
+            return False
         learner.in_doubt.clear()
         cpus = [device for device in learner.due() if device.is_cpu]
         spare_bytes = host_capacity(learner.runtime.machine) - self._held_bytes

@@ -4,6 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 LOG_EVERY_S = 20
 
@@ -15,13 +20,8 @@ def say(message: str) -> None:
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes the share done. Draws a bar on a terminal, and logs lines elsewhere."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
     first: tuple[float, float] | None = None
-    logged = time.monotonic()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[state]}")
-    bar = Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty())
+    logged, bar = time.monotonic(), _bars()
     task = bar.add_task(title, total=1, state="")
 
     def update(done: float) -> None:
@@ -39,7 +39,21 @@ def progress(title: str) -> Iterator[Callable[[float], None]]:
 
     if bar.disable:
         say(title)
-        yield update
     else:
-        with bar:
-            yield update
+        bar.start()
+    try:
+        yield update
+    finally:
+        if len(bar.tasks) == 1 and not bar.disable:
+            bar.stop()
+        bar.remove_task(task)
+
+
+@cache
+def _bars() -> "Progress":
+    """A terminal has room for one live display, and a download and the compiler may run at once."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[state]}")
+    return Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty(), transient=True)

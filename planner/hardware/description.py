@@ -5,6 +5,7 @@ from typing import Any
 
 from planner.common.errors import HybridError
 from planner.hardware.machine import ASSUMED_DRIVE
+from planner.hardware.processors import processor_named
 from planner.hardware.specifications import Card, card_named, known_cards
 
 ASSUMED_CORES = 8
@@ -12,11 +13,11 @@ SIZE = r"(?P<size>\d{1,6}(?:\.\d+)?) *(?P<unit>[gt])i?b?"  # memory comes in pow
 MEMORY = re.compile(rf"{SIZE}(?: +(?:of +)?(?:ram|ddr\d))?")
 CORES, BANDWIDTH = re.compile(r"(\d{1,4})[ -]*cores?"), re.compile(r"(\d{1,5}(?:\.\d+)?) *gb/s")
 CARD = re.compile(rf"(?:(?P<count>\d{{1,3}}) *[x\N{{MULTIPLICATION SIGN}}] *)?(?P<name>.+?)(?:[ -]+{SIZE})?")
-BRANDS = ("", "rtx ", "rx ", "arc ", "arc pro ", "radeon ")
+BRANDS = ("", "rtx ", "gtx ", "rx ", "arc ", "arc pro ", "radeon ")
 DRIVE_GB_S = {"nvme": ASSUMED_DRIVE.read_gb_s, "drive": ASSUMED_DRIVE.read_gb_s, "sata": 0.5, "ssd": 0.5}
 FORM = (
-    "Write it like `2x rtx-3090 + 128GiB`. Add `+ 16 cores`, `+ avx512` or `+ 90GB/s` for the CPU, and "
-    "`+ nvme 7GB/s` for the drive."
+    "Write it like `2x rtx-3090 + ryzen 7950x + 128GiB`. For another CPU, add `+ 16 cores`, `+ avx512` or "
+    "`+ 90GB/s`, and `+ nvme 7GB/s` for the drive."
 )
 
 
@@ -24,7 +25,7 @@ def described(text: str) -> dict[str, Any]:
     cpu: dict[str, Any] = {}
     cards: list[dict[str, Any]] = []
     for part in (" ".join(part.split()) for part in re.split("[+,]", text.lower())):
-        if stated := _of_drive(part) or _of_cpu(part):
+        if stated := _of_drive(part) or _of_cpu(part) or _of_processor(part):
             if stated.keys() & cpu.keys():
                 raise HybridError(f"{part!r} says again what another part of the machine has said.", FORM)
             cpu |= stated
@@ -35,8 +36,10 @@ def described(text: str) -> dict[str, Any]:
         cpu = {"memory_gib": shared[0].memory_gib, **cpu}
     if "memory_gib" not in cpu:
         raise HybridError(f"{text!r} does not say how much system memory there is.", FORM)
-    cores = cpu.get("cores", ASSUMED_CORES)
-    drive = cpu.pop("drive", None)
+    if known := processor_named(cpu.get("name", "")):
+        cpu = {"cores": known.cores, "isa": known.isa, "bandwidth_gb_s": known.bandwidth_gb_s} | cpu
+        cpu["memory_gib"] /= cpu["count"] or 1
+    cores, drive = cpu.get("cores", ASSUMED_CORES), cpu.pop("drive", None)
     return {
         "devices": [{"kind": "cpu", "name": f"{cores} cores", "cores": cores, **cpu}, *cards],
         "drive": drive,
@@ -65,11 +68,24 @@ def _of_cpu(part: str) -> dict[str, Any]:
     return {"isa": isa} if (isa := part.replace("-", "")) in ("avx2", "avx512") else {}
 
 
+def _of_processor(part: str) -> dict[str, Any]:
+    """A bare number that a card has too, such as 7600, is the card's."""
+    found = CARD.fullmatch(part)
+    if (
+        not found
+        or found["size"]
+        or _only_card(found["name"])
+        or not (known := processor_named(found["name"]))
+    ):
+        return {}
+    return {"name": known.name, "count": int(found["count"] or 1)}
+
+
 def _card(part: str) -> dict[str, Any]:
     found = CARD.fullmatch(part)
     if not found or not (card := _only_card(found["name"])):
         raise HybridError(
-            f"{part[:80]!r} is neither a machine file nor a known card.",
+            f"{part[:80]!r} is neither a machine file nor a known card or processor.",
             f"{FORM} The known cards are {', '.join(known_cards())}.",
         )
     memory = {"memory_gib": _gib(found)} if found["size"] else {}

@@ -14,6 +14,7 @@ from planner.common.units import GIB
 from planner.hardware.description import described
 from planner.hardware.device_id import DeviceId
 from planner.hardware.machine import Cpu, Drive, Gpu, Isa, Machine, Processor, VendorName
+from planner.hardware.processors import processor_named
 from planner.hardware.specifications import card_named, known_cards
 
 MAX_DEVICES = 256
@@ -71,6 +72,7 @@ def machine_from(given: str) -> Machine:
 def _machine(file: _File, path: Path) -> Machine:
     if sum(entry.count for entry in file.devices) > MAX_DEVICES:
         raise HybridError(f"{path} has more than {MAX_DEVICES} devices.")
+    file = file.but(devices=tuple(map(_completed, file.devices)))
     devices: list[Cpu | Gpu] = []
     numbers: Counter[str] = Counter()
     for position, entry in enumerate(file.devices, start=1):
@@ -81,6 +83,14 @@ def _machine(file: _File, path: Path) -> Machine:
     isa: Isa = next((entry.isa for entry in file.devices if entry.kind == "cpu"), "avx2")
     processor = Processor(name=file.name, architecture="x86_64", isa=isa, features=(), sockets=numbers["cpu"])
     return Machine(processor=processor, devices=tuple(devices), drive=file.drive)
+
+
+def _completed(entry: _Entry) -> _Entry:
+    """A CPU that states no cores takes what it leaves out from its name."""
+    if entry.kind != "cpu" or entry.cores or not (known := processor_named(entry.name)):
+        return entry
+    figures = {"cores": known.cores, "isa": known.isa, "bandwidth_gb_s": known.bandwidth_gb_s}
+    return entry.but(**{name: value for name, value in figures.items() if name not in entry.model_fields_set})
 
 
 def _shared(entry: _Entry, number: int, memory_gib: float) -> dict[str, Any]:
@@ -119,4 +129,6 @@ def _card(entry: _Entry, number: int, where: str) -> Gpu:
         )
     integrated = bool(known and known.integrated) if entry.integrated is None else entry.integrated
     shared = _shared(entry, number, entry.memory_gib or (known.memory_gib if known else 0))
-    return Gpu(**shared, pci_address="", integrated=integrated)
+    return Gpu(
+        **shared, pci_address="", integrated=integrated, architecture=known.architecture if known else None
+    )

@@ -26,6 +26,7 @@ CORE_GB_S, DESKTOP_GB_S, SERVER_CORE_GB_S, SOCKET_GB_S = 15.0, 70.0, 5.0, 400.0
 class Card(Record):
     name: str = ""
     kind: VendorName
+    architecture: str | None = None
     memory_gib: float
     bandwidth_gb_s: float
     int8_tops: float

@@ -24,6 +24,7 @@ from planner.model.layer import (
     read_layer,
     weights_of,
 )
+from planner.model.quantisation import quantisation_of
 
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 LAZY_BYTES = 4 * GIB  # the engine leaves a look-up table larger than this on disk
@@ -92,6 +93,7 @@ class Model:
     streams: int = 1
     """Hyper-connections carry so many residual streams from layer to layer."""
     drafter: Drafter | None = None
+    quantisation: str = ""
 
     @property
     def identity(self) -> str:
@@ -115,7 +117,10 @@ def name_of(path: Path) -> str:
 
 
 def read_model(path: Path) -> Model:
-    headers = _read_shards(path)
+    return model_of(_read_shards(path))
+
+
+def model_of(headers: list[Header]) -> Model:
     first = headers[0]
     tensors = [tensor for header in headers for tensor in header.tensors]
     _require_language_model(first, tensors)
@@ -203,12 +208,13 @@ def _facts(headers: list[Header], tensors: list[Tensor]) -> Model:
     lazy = sum(size for name, size in tables.items() if "per_layer" in name and size > LAZY_BYTES)
     tied = 0 if "output.weight" in rest else rest.get("token_embd.weight", 0)
     long_rope = any("rope_factors_long" in tensor.name for tensor in tensors)
+    main_type = types.most_common(1)[0][0]
     return Model(
         files=tuple(header.path for header in headers),
         name=name_of(path),
         architecture=architecture,
         size_bytes=types.total(),
-        main_type=types.most_common(1)[0][0],
+        main_type=main_type,
         layers=tuple(read_layer(keys, number, block) for number, block in enumerate(blocks)),
         mtp_layers=_mtp_layers(keys, blocks),
         input_bytes=sum(tables.values()) - lazy,
@@ -243,6 +249,7 @@ def _facts(headers: list[Header], tensors: list[Tensor]) -> Model:
         is_latent=any(tensor.name.endswith(LATENT_TENSORS) for tensor in tensors),
         streams=largest(keys, "hyper_connection.count") or 1,
         drafter=read_drafter(keys, rest),
+        quantisation=quantisation_of(name_of(path), metadata.get("general.file_type"), main_type),
     )
 
 

@@ -6,14 +6,14 @@ The `gguf` package builds an object for every vocabulary entry, which takes many
 import math
 import os
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from planner.common.errors import HybridError
-from planner.common.units import GIB, MIB, format_size
+from planner.common.units import GIB, KIB, format_size
 from planner.model.engine_facts import TENSOR_TYPES
 
 # Each limit is many times what any published model needs.
@@ -23,7 +23,14 @@ MAX_STRINGS = 2**23
 MAX_STRING_BYTES = 2**26
 MAX_HEADER_BYTES = GIB
 MAX_KEPT_ARRAY = 2**12
-FIRST_READ_BYTES = MIB
+# A header may be read over the network, so it is read ahead by little more than it is likely to have.
+LEAST_READ_BYTES, USUAL_STRING_BYTES, USUAL_TENSOR_BYTES = 16 * KIB, 14, 72
+ENDING_BYTES = 64
+
+Read = Callable[[int, int], tuple[bytes, int]]
+"""Takes a start and a length. Gives those bytes of a file, and the file's size."""
+Spans = dict[tuple[str, int], tuple[int, bytes]]
+"""The length and the last bytes of arrays of strings, by their key and their number of items."""
 
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
@@ -71,22 +78,24 @@ def read_header(path: Path, whole: Collection[str] = ()) -> Header:
         if not path.is_file():
             state = "is not a regular file" if path.exists() else "does not exist"
             raise HybridError(f"{path} {'is a broken link' if path.is_symlink() else state}.")
+        if path.with_name(path.name + ".aria2").exists():
+            raise HybridError(f"{path} is still being downloaded by aria2.", "Let the download finish.")
         with path.open("rb") as file:
-            _require_gguf(path, file.read(512))
             # A mapping would end this process with SIGBUS if the file were overwritten meanwhile.
-            size, wanted = os.fstat(file.fileno()).st_size, FIRST_READ_BYTES
-            while True:
-                with suppress(_Unread):
-                    data = os.pread(file.fileno(), wanted, 0)
-                    return _Reader(path, data, size if len(data) == wanted else len(data)).header(whole)
-                wanted = min(16 * wanted, MAX_HEADER_BYTES)
+            def read(start: int, length: int) -> tuple[bytes, int]:
+                return os.pread(file.fileno(), length, start), os.fstat(file.fileno()).st_size
+
+            return _Reader(path, read, {}).header(whole)
     except OSError as error:
         raise HybridError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def read_distant_header(path: Path, read: Read, spans: Spans) -> Header:
+    """A vocabulary is most of a header. It is skipped unread if `spans` knows it from another file."""
+    return _Reader(path, read, spans).header(())
+
+
 def _require_gguf(path: Path, start: bytes) -> None:
-    if path.with_name(path.name + ".aria2").exists():
-        raise HybridError(f"{path} is still being downloaded by aria2.", "Let the download finish.")
     if start.startswith(b"GGUF"):
         return
     if not start:
@@ -99,14 +108,12 @@ def _require_gguf(path: Path, start: bytes) -> None:
     raise HybridError(f"{path} is not a GGUF file: it starts with {start[:24]!r}.", DOWNLOAD_AGAIN)
 
 
-class _Unread(Exception):
-    """The header goes on beyond the part of the file that has been read."""
-
-
 class _Reader:
-    def __init__(self, path: Path, data: bytes, file_bytes: int) -> None:
-        self.path, self.data, self.file_bytes = path, data, file_bytes
-        self.at, self.strings = len(b"GGUF"), 0
+    def __init__(self, path: Path, read: Read, spans: Spans) -> None:
+        self.path, self.fetch, self.spans = path, read, spans
+        self.window, self.file_bytes = read(0, LEAST_READ_BYTES)
+        self.window_start, self.at, self.strings = 0, len(b"GGUF"), 0
+        _require_gguf(path, self.window[:512])
 
     def header(self, whole: Collection[str]) -> Header:
         (version,) = self.read("I")
@@ -119,7 +126,8 @@ class _Reader:
         for key in (self.string() for _ in range(key_count)):
             (kind,) = self.read("I")
             types[key] = (kind, *self.read("I")) if kind == ARRAY else (kind,)
-            metadata[key] = self.value(types[key], key in whole)
+            metadata[key] = self.value(key, types[key], key in whole)
+        self.look_ahead(0, tensor_count * USUAL_TENSOR_BYTES)
         tensors = [self.tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
@@ -137,18 +145,32 @@ class _Reader:
     def damaged(self, why: str) -> HybridError:
         return HybridError(f"{self.path} has a damaged header: {why}.", DOWNLOAD_AGAIN)
 
-    def advance(self, size: int) -> int:
-        start, self.at = self.at, self.at + size
+    def look_ahead(self, needed: int, likely: int = 0) -> None:
+        """Makes the window begin here, and hold what is needed."""
+        kept = self.window[self.at - self.window_start :] if self.at >= self.window_start else b""
+        wanted = min(max(needed, likely, LEAST_READ_BYTES), self.file_bytes - self.at)
+        if wanted > len(kept):
+            kept += self.fetch(self.at + len(kept), wanted - len(kept))[0]
+        self.window, self.window_start = kept, self.at
+        if len(kept) < needed:
+            raise HybridError(f"{self.path} is cut off inside its header.", DOWNLOAD_AGAIN)
+
+    def skip(self, size: int) -> None:
+        self.at += size
         if self.at > MAX_HEADER_BYTES:
             raise self.damaged(f"it claims to be over {format_size(MAX_HEADER_BYTES)} long")
         if self.at > self.file_bytes:
             raise HybridError(f"{self.path} is cut off inside its header.", DOWNLOAD_AGAIN)
-        if self.at > len(self.data):
-            raise _Unread
-        return start
+
+    def take(self, size: int) -> bytes:
+        if not 0 <= self.at - self.window_start <= len(self.window) - size:
+            self.look_ahead(size)
+        start = self.at - self.window_start
+        self.skip(size)
+        return self.window[start : start + size]
 
     def read(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack_from(f"<{layout}", self.data, self.advance(struct.calcsize(f"<{layout}")))
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def count(self, what: str, limit: int) -> int:
         count: int = self.read("Q")[0]
@@ -157,20 +179,19 @@ class _Reader:
         return count
 
     def string(self) -> str:
-        start = self.advance(self.count("bytes in a string", MAX_STRING_BYTES))
-        return self.data[start : self.at].decode(errors="replace")
+        return self.take(self.count("bytes in a string", MAX_STRING_BYTES)).decode(errors="replace")
 
-    def value(self, types: tuple[int, ...], whole: bool) -> Any:
+    def value(self, key: str, types: tuple[int, ...], whole: bool) -> Any:
         kind = types[-1]
         if types[0] != ARRAY:
             return self.string() if kind == STRING else self.read(self.scalar(kind))[0]
         if kind == STRING:
             count = self.count("strings", MAX_STRINGS - self.strings)
-            return tuple(self.string() for _ in range(count)) if whole else self.skip_strings(count)
+            return tuple(self.string() for _ in range(count)) if whole else self.skip_strings(key, count)
         count = self.count("array items", MAX_HEADER_BYTES)
         if whole or count <= MAX_KEPT_ARRAY:
             return self.read(f"{count}{self.scalar(kind)}")
-        self.advance(count * struct.calcsize(self.scalar(kind)))
+        self.skip(count * struct.calcsize(self.scalar(kind)))
         return range(count)
 
     def scalar(self, kind: int) -> str:
@@ -178,17 +199,33 @@ class _Reader:
             raise self.damaged(f"a value has the unknown type {kind}")
         return SCALARS[kind]
 
-    def skip_strings(self, count: int) -> range:
-        """The hot loop: a vocabulary and its merges are half a million strings."""
+    def skip_strings(self, key: str, count: int) -> range:
         self.strings += count
-        at, data, length = self.at, self.data, struct.Struct("<Q").unpack_from
-        try:
-            for _ in range(count):
-                at += 8 + length(data, at)[0]
-        except (struct.error, OverflowError):
-            at += 8  # past the end of the data, which `advance` reports
-        self.advance(at - self.at)
+        start = self.at
+        if known := self.spans.get((key, count)):
+            with suppress(HybridError):
+                self.skip(known[0] - ENDING_BYTES)
+                if self.take(ENDING_BYTES) == known[1]:
+                    return range(count)
+            self.at = start
+        left = count
+        while left:
+            self.look_ahead(8, left * USUAL_STRING_BYTES)
+            left -= self.skip_in_window(left)
+        if self.at - start > LEAST_READ_BYTES:
+            self.at -= ENDING_BYTES
+            self.spans[key, count] = self.at + ENDING_BYTES - start, self.take(ENDING_BYTES)
         return range(count)
+
+    def skip_in_window(self, most: int) -> int:
+        """The hot loop: a vocabulary and its merges are half a million strings."""
+        at, window, length, done = 0, self.window, struct.Struct("<Q").unpack_from, 0
+        with suppress(struct.error, OverflowError):
+            for done in range(most):  # noqa: B007
+                at += 8 + length(window, at)[0]
+            done = most
+        self.skip(at)
+        return done
 
     def tensor(self) -> Tensor:
         name = self.string()

@@ -228,6 +228,7 @@ class ModelFiles(Record):
     reranks: bool = False
     lazy_bytes: int = 0
     """Look-up tables that stay in the file."""
+    quantisation: str = ""
 
 
 class Prediction(Record):

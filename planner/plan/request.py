@@ -57,6 +57,8 @@ class Request:
     draft_was_found: bool = False
     """It lay beside the model, and is used only if it pays."""
     projector: Path | None = None
+    projector_bytes: int = field(default=0, repr=False)
+    """Its size, if it has not been downloaded yet."""
     adapters: tuple[Adapter, ...] = ()
     embeddings: bool = False
     grow: bool = True

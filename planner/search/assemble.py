@@ -68,6 +68,7 @@ def assemble(
             adapters=tuple(adapter.file for adapter in request.adapters),
             adapter_bytes=job.adapter_bytes,
             lazy_bytes=model.lazy_bytes,
+            quantisation=model.quantisation,
             reranks=model.scoring is not None,
         ),
         strategy=placement.strategy,

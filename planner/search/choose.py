@@ -68,7 +68,9 @@ class Planner:
             devices={device.id: device for device in devices},
             rates=RateTable(model, everything, measure(everything) if measure else {}),
             host_bytes=host_capacity(machine),
-            projector_bytes=request.projector.stat().st_size if request.projector else 0,
+            projector_bytes=(request.projector_bytes or request.projector.stat().st_size)
+            if request.projector
+            else 0,
             learned=acceptance,
             popularity=popularity or Popularity(),
             drive=cache(time_drive or (lambda: machine.drive or ASSUMED_DRIVE)),

@@ -63,7 +63,7 @@ class JointPlanner:
         for count in range(len(resident), kept, -1):
             with suppress(HybridError):
                 placed = self._beside(member, resident[:count])
-                if _is_as_good(placed.plan, self._alone[member]):
+                if is_as_good(placed.plan, self._alone[member]):
                     self._lean[member] = placed
                     return list(resident[:count])
         try:
@@ -110,6 +110,6 @@ class JointPlanner:
             yield name, size * self._lean[member].claim.get(name, 0) // max(1, needed)
 
 
-def _is_as_good(plan: Plan, alone: Plan) -> bool:
+def is_as_good(plan: Plan, alone: Plan) -> bool:
     whole = plan.context >= alone.context and plan.slots >= alone.slots and plan.kv_type == alone.kv_type
     return whole and plan.predicted.workload_s <= TOLERATED_SLOWDOWN * alone.predicted.workload_s

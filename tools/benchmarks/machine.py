@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from backends.engine.build import Engine
+from backends.engine.build import Engine, build_tools
 from backends.engine.runtime import prepare
 from backends.launch import plugin
 from backends.measure.calibration import choose_variant
@@ -53,6 +53,7 @@ def testbed() -> Iterator[Testbed]:
     cpu = next(each for each in usable_devices(runtime.machine, Request()) if each.is_cpu)
     choose_variant(runtime, cpu, pools(runtime, cpu).largest)
     view, cpus = runtime.view([]), tuple(cpu for node in runtime.machine.cpus for cpu in node.cpus)
+    build_tools(view.engine, runtime.machine)
     lines = plugin.kernel_lines(runtime.selection)
     print(f"{runtime.machine.processor.name}, {len(cpus)} threads: {', '.join(lines)}", flush=True)
     with tempfile.TemporaryDirectory() as folder:

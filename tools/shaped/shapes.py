@@ -21,6 +21,8 @@ class Shape:
     delta_key_heads: int = 16
     mtp: bool = False
     fused: bool = False
+    tied: bool = False
+    """The embedding table is the head too."""
     attention_gain: float = 1
     """Random attention averages its values away. This scales its output, so that a fault in it shows."""
     indexer_top_k: int = 2048
@@ -32,6 +34,8 @@ class Shape:
 
 
 SHAPES = {
+    "smollm3": Shape("smollm3", 36, 2048, 16, 4, 128, 11_008, 128_256, 65_536, tied=True),
+    "9b": Shape("qwen35", 32, 4096, 16, 4, 256, 12_288, 248_320, delta_value_heads=32),
     "27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17_408, 248_320, delta_value_heads=48),
     "35b-a3b": Shape("qwen35moe", 40, 2048, 16, 2, 256, 512, 248_320, 262_144, 256, 8, 32),
     "122b-a10b": Shape("qwen35moe", 48, 3072, 32, 2, 256, 1024, 248_320, 262_144, 256, 8, 64),

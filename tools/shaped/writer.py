@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +89,10 @@ def add_vocabulary(w: gguf.GGUFWriter, size: int) -> None:
     w.add_chat_template(CHATML)
 
 
-def tensor_type(name: str, shape: tuple[int, ...], role: Role, mix: str) -> Quant:
+def tensor_type(name: str, shape: tuple[int, ...], role: Role, mix: Mapping[str, str]) -> Quant:
     if role != "matrix":
         return Quant.F32
-    kind = next(Quant[kind] for pattern, kind in MIXES[mix].items() if re.search(pattern, name))
+    kind = next(Quant[kind] for pattern, kind in mix.items() if re.search(pattern, name))
     # As in published files, rows that are no multiple of 256 take a type with 32-value blocks.
     return Quant.Q4_0 if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
@@ -123,7 +124,9 @@ def write(path: Path, s: Shape, mix: str, sparse: bool = False) -> Path:
     rng = np.random.default_rng(0)
     w = gguf.GGUFWriter(path, s.architecture)
     add_metadata(w, s)
-    typed = [(name, shape, role, tensor_type(name, shape, role, mix)) for name, shape, role in tensors(s)]
+    typed = [
+        (name, shape, role, tensor_type(name, shape, role, MIXES[mix])) for name, shape, role in tensors(s)
+    ]
     total = 0
     for name, shape, _, kind in typed:
         block, size = gguf.GGML_QUANT_SIZES[kind]

@@ -36,8 +36,8 @@ def compile_all(toolchain: Toolchain, machine: Machine) -> dict[str, Path]:
     files = stored_names(core) | {"libgomp.so.1": toolchain.compiler / "lib/libgomp.so.1"}
     for cpu in others:
         files[f"{CPU_LIBRARY}+{cpu.key}"] = part(f"cpu-{cpu.key}", recipes.cpu_library(cpu)) / CPU_LIBRARY
-    files |= stored_names(part(f"plugin-avx2-{digest_of(NATIVE)}", recipes.plugin("avx2", core)))
-    wide = replace(recipes.plugin("avx512", core), targets=("hybrid",))
+    files |= stored_names(part(f"plugin-avx2-{digest_of(NATIVE)}", recipes.plugin(portable("avx2"), core)))
+    wide = replace(recipes.plugin(portable("avx512"), core), targets=("hybrid",))
     files[f"{PLUGIN}+avx512"] = part(f"plugin-avx512-{digest_of(NATIVE)}", wide) / PLUGIN
     for file in files.values():
         require_one_runtime(toolchain.tool("nm"), file)

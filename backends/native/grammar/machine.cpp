@@ -129,30 +129,38 @@ Machine::Place Machine::after_bytes(Place place, std::string_view bytes) {
     return place;
 }
 
+bool Machine::takes_any(const State& state) {
+    return std::any_of(state.frames.begin(), state.frames.end(), [](auto& each) {
+        return each.awaits_token() && each.stack.back()->type == LLAMA_GRETYPE_TOKEN_NOT;
+    });
+}
+
 bool Machine::may_follow(const Place& place, llama_token token, size_t bytes) {
     return vocabulary_->is_eog(token) || llama_grammar_is_opaque(*frame_, token) ||
            after_bytes(place, std::string_view(vocabulary_->token_to_piece(token)).substr(0, bytes)) ||
-           std::any_of(place->frames.begin(), place->frames.end(), [](auto& each) {
-               return each.awaits_token() && each.stack.back()->type == LLAMA_GRETYPE_TOKEN_NOT;
-           });
+           takes_any(*place);
 }
 
 const std::vector<uint16_t>& Machine::first_bytes() {
-    for (auto token = llama_token(first_bytes_.size()); uint32_t(token) < vocabulary_->n_tokens(); token++) {
-        const bool is_text = !vocabulary_->is_eog(token) && !llama_grammar_is_opaque(*frame_, token);
-        first_bytes_.push_back(is_text ? uint8_t(vocabulary_->token_to_piece(token)[0]) : NO_TEXT);
+    if (!first_bytes_.empty()) return first_bytes_;
+    // A process has one model whose tokens are held.
+    static const std::vector<uint16_t> of_vocabulary = [&] {
+        std::vector<uint16_t> bytes;
+        for (llama_token token = 0; uint32_t(token) < vocabulary_->n_tokens(); token++)
+            bytes.push_back(vocabulary_->is_eog(token) ? NO_TEXT
+                                                       : uint8_t(vocabulary_->token_to_piece(token)[0]));
+        return bytes;
+    }();
+    first_bytes_ = of_vocabulary;
+    for (const auto& [first, last] : frame_->opaque_tokens) {
+        for (size_t token = first; token <= last && token < first_bytes_.size(); token++)
+            first_bytes_[token] = NO_TEXT;
     }
     return first_bytes_;
 }
 
-std::array<bool, Machine::NO_TEXT + 1> Machine::openings(const Place& place) {
-    const bool takes_any = std::any_of(place->frames.begin(), place->frames.end(), [](auto& each) {
-        return each.awaits_token() && each.stack.back()->type == LLAMA_GRETYPE_TOKEN_NOT;
-    });
-    std::array<bool, NO_TEXT + 1> allowed;
-    for (size_t byte = 0; byte <= NO_TEXT; byte++)
-        allowed[byte] = takes_any || byte == NO_TEXT || after_byte(*place, char(byte));
-    return allowed;
+bool Machine::may_open(const Place& place, uint16_t first_byte) {
+    return first_byte == NO_TEXT || takes_any(*place) || after_byte(*place, char(first_byte));
 }
 
 Machine::Place Machine::after_token(const Place& place, llama_token token) {

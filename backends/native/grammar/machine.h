@@ -1,8 +1,6 @@
 // Follows a framing through an answer's bytes. A state is every reading of the answer that is still possible.
 #pragma once
 
-#include <array>
-
 #include "grammar/framing.h"
 #include "llama-grammar.h"
 
@@ -24,16 +22,17 @@ class Machine {
     bool may_follow(const Place&, llama_token, size_t bytes);
     static bool may_end(const Place&);
 
-    // For sifting a vocabulary quickly: each token's first byte, and which of those may come next.
+    // For sifting a vocabulary quickly: each token's first byte, and whether that may come next.
     static constexpr uint16_t NO_TEXT = 256;
     const std::vector<uint16_t>& first_bytes();
-    std::array<bool, NO_TEXT + 1> openings(const Place&);
+    bool may_open(const Place&, uint16_t first_byte);
 
   private:
     std::vector<uint16_t> first_bytes_;
     struct InFrame;
     struct InRegion;
 
+    static bool takes_any(const State&);
     Place after_byte(State&, char);
     Place settled(State&&);
     llama_grammar_stacks past(const llama_grammar_stack&, uint32_t character);

@@ -1,20 +1,24 @@
 #include "grammar/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <optional>
 
 #include "grammar/machine.h"
 
 namespace hybrid {
 namespace {
 
-// The engine asks about the whole vocabulary only after a token has been refused. The likeliest that fit are
-// then enough: so many, or all that are within so much of the best one's logit.
-constexpr size_t ENOUGH_TOKENS = 64;
+// The engine asks about the whole vocabulary only after a token has been refused. Of the tokens whose first
+// byte fits, so many of the likeliest are then tried, or all that are within so much of the best one's logit.
+constexpr size_t TRIED_TOKENS = 64;
 constexpr float NEGLIGIBLE_LOGITS = 12;
-// Where few fit, the rest are sifted by ever more of their first bytes.
-constexpr size_t FIRST_SIFTING = 256, SIFTING_GROWTH = 6;
+// If none of those fits, the rest are sifted by ever more of their first bytes, for the likeliest that does.
+constexpr size_t FIRST_SIFTING = 1024, SIFTING_GROWTH = 4;
 constexpr size_t LONGEST_TRIGGER = 512;
+
+using Candidates = std::vector<std::pair<float, uint32_t>>;  // logits, and places in the engine's array
 
 struct Shared {
     const llama_vocab* vocabulary;
@@ -41,39 +45,75 @@ struct Sampler {
                    : bool(shared->machine.after_token(place, token));
     }
 
+    // Of those whose first byte fits, the likeliest first. Nearly all cost one comparison.
+    Candidates likeliest(const llama_token_data_array& all, size_t count) const {
+        const uint16_t* first_bytes = shared->machine.first_bytes().data();
+        std::array<std::optional<bool>, Machine::NO_TEXT + 1> opens;
+        Candidates best;
+        float floor = -INFINITY;
+        const auto cut = [&] {
+            std::nth_element(best.begin(), best.begin() + long(count) - 1, best.end(), std::greater());
+            best.resize(count), floor = best.back().first;
+        };
+        for (const llama_token_data *each = all.data, *end = each + all.size; each < end; each++) {
+            if (!(each->logit > floor)) continue;
+            auto& may_open = opens[first_bytes[each->id]];
+            if (!may_open) may_open = shared->machine.may_open(place, first_bytes[each->id]);
+            if (!*may_open) continue;
+            best.emplace_back(each->logit, uint32_t(each - all.data));
+            if (best.size() == 2 * count) cut();
+        }
+        if (best.size() > count) cut();
+        std::sort(best.begin(), best.end(), std::greater());
+        return best;
+    }
+
+    void keep_fitting(const llama_token_data_array& all, Candidates& sorted) const {
+        Candidates kept;
+        for (const auto& each : sorted) {
+            if (!kept.empty() && each.first < kept[0].first - NEGLIGIBLE_LOGITS) break;
+            if (allows(all.data[each.second].id)) kept.push_back(each);
+        }
+        sorted = std::move(kept);
+    }
+
+    Candidates rare(const llama_token_data_array& all) const {
+        for (const auto& each : likeliest(all, FIRST_SIFTING)) {
+            if (allows(all.data[each.second].id)) return {each};
+        }
+        Candidates open;
+        for (uint32_t n = 0; n < all.size; n++) {
+            if (all.data[n].logit > -INFINITY) open.emplace_back(all.data[n].logit, n);
+        }
+        for (size_t bytes = 2, count = FIRST_SIFTING; !open.empty(); bytes++, count *= SIFTING_GROWTH) {
+            const auto is_out = [&](auto& each) {
+                return !shared->machine.may_follow(place, all.data[each.second].id, bytes);
+            };
+            open.erase(std::remove_if(open.begin(), open.end(), is_out), open.end());
+            const auto end = open.begin() + long(std::min(count, open.size()));
+            std::partial_sort(open.begin(), end, open.end(), std::greater());
+            const auto found =
+                std::find_if(open.begin(), end, [&](auto& each) { return allows(all.data[each.second].id); });
+            if (found != end) return {*found};
+            open.erase(open.begin(), end);
+        }
+        return {};
+    }
+
     void apply(llama_token_data_array& all) {
         if (!present()) return;
         if (all.size == 1) {
             if (!allows(all.data[0].id)) all.data[0].logit = -INFINITY;
             return;
         }
-        std::vector<std::pair<float, uint32_t>> open;
-        const auto& first_bytes = shared->machine.first_bytes();
-        const auto openings = shared->machine.openings(place);
-        for (uint32_t n = 0; n < all.size; n++) {
-            if (const float logit = std::exchange(all.data[n].logit, -INFINITY);
-                logit > -INFINITY && openings[first_bytes[size_t(all.data[n].id)]])
-                open.emplace_back(logit, n);
-        }
-        std::make_heap(open.begin(), open.end());
-        size_t found = 0, sifting = FIRST_SIFTING, bytes = 1;
-        float floor = -INFINITY;
-        for (size_t tried = 1; !open.empty() && found < ENOUGH_TOKENS && open[0].first >= floor; tried++) {
-            std::pop_heap(open.begin(), open.end());
-            const auto [logit, n] = open.back();
-            open.pop_back();
-            if (allows(all.data[n].id))
-                all.data[n].logit = logit, floor = found++ ? floor : logit - NEGLIGIBLE_LOGITS;
-            if (tried < sifting) continue;
-            sifting *= SIFTING_GROWTH, bytes++;
-            const auto is_out = [&](auto& each) {
-                return !shared->machine.may_follow(place, all.data[each.second].id, bytes);
-            };
-            open.erase(std::remove_if(open.begin(), open.end(), is_out), open.end());
-            std::make_heap(open.begin(), open.end());
-        }
+        auto fitting = likeliest(all, TRIED_TOKENS);
+        const bool has_more = fitting.size() == TRIED_TOKENS;
+        keep_fitting(all, fitting);
+        if (fitting.empty() && has_more) fitting = rare(all);
+        for (size_t n = 0; n < all.size; n++) all.data[n].logit = -INFINITY;
+        for (const auto& [logit, n] : fitting) all.data[n].logit = logit;
         // The answer ends where nothing fits, and the front then finds it wrong.
-        for (size_t n = 0; !found && n < all.size; n++) {
+        for (size_t n = 0; fitting.empty() && n < all.size; n++) {
             if (llama_vocab_is_eog(shared->vocabulary, all.data[n].id)) all.data[n].logit = 0;
         }
         all.sorted = false;

@@ -6,12 +6,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybrid.front.apis.errors import ApiError
 from hybrid.front.http.keys import ANYONE
+from hybrid.front.http.listen import is_loopback
 
-PAGE_FILES = ("page.css", "page.js", "chat.js", "placement.js", "server.js", "text.js")
+PAGE_FILES = (
+    "page.css",
+    "page.js",
+    "answer.js",
+    "chat.js",
+    "pull.js",
+    "placement.js",
+    "server.js",
+    "text.js",
+)
 PAGE = {"/": "index.html", **{f"/{name}": name for name in PAGE_FILES}}
 DOCS_FILES = "/docs-files/"
 # These pages hold no data, and ask for the key.
@@ -27,6 +38,7 @@ OPEN_PATHS = (
 )
 # Nobody on the internet can own a name under these, or one without a dot.
 LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
+PROXY_HEADERS = {"forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,23 @@ class Access:
     host_names: Sequence[str]
     origins: Sequence[str] = ()
     """Whose pages may call from a browser."""
+    admin_key: str | None = None
+    """It is among the keys, and may add and delete models from anywhere."""
+
+    def require_admin(self, request: Request) -> None:
+        """Behind a proxy, or where several people have keys, loopback says nothing of who asks."""
+        peer = ipaddress.ip_address(request.client.host) if request.client else None
+        is_direct = request.scope["http_version"] != "1.0" and not PROXY_HEADERS & {*request.headers}
+        host = (request.url.hostname or "").removesuffix(".")
+        is_local = bool(peer and peer.is_loopback) and is_direct and is_loopback(host)
+        if self.admin_key:
+            allowed = _offers(dict(request.scope["headers"]), self.admin_key)
+        else:
+            allowed = is_local and len(self.keys) <= 1
+        if not allowed:
+            raise ApiError(
+                403, "Adding and deleting models needs the key that the server was given as --admin-key."
+            )
 
     def owner(self, headers: dict[bytes, bytes]) -> str:
         """Raises the refusal of a request that may not be served."""
@@ -57,16 +86,9 @@ class Access:
         return ANYONE
 
     def _owner_of_key(self, headers: dict[bytes, bytes]) -> str:
-        """OpenAI clients send a bearer token, and Anthropic's send x-api-key."""
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = (
-            token.strip() if scheme.lower() == b"bearer" else b"",
-            headers.get(b"x-api-key", b"").strip(),
-        )
-        for candidate in offered:
-            for key, owner in self.keys.items():
-                if hmac.compare_digest(candidate, key.encode()):
-                    return owner
+        for key, owner in self.keys.items():
+            if _offers(headers, key):
+                return owner
         raise ApiError(401, "The API key is missing or wrong.")
 
     def _is_ours(self, host: str) -> bool:
@@ -77,6 +99,13 @@ class Access:
         with suppress(ValueError):
             return bool(ipaddress.ip_address(name))
         return "." not in name or name.endswith(LOCAL_SUFFIXES) or name in self.host_names
+
+
+def _offers(headers: dict[bytes, bytes], key: str) -> bool:
+    """OpenAI clients send a bearer token, and Anthropic's send x-api-key."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+    return any(hmac.compare_digest(each.strip(), key.encode()) for each in offered)
 
 
 class Guard:

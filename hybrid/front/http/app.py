@@ -1,9 +1,11 @@
 """The routes of the front."""
 
+import copy
 import importlib.metadata
 import mimetypes
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,10 @@ from starlette.requests import ClientDisconnect
 
 from hybrid.front.apis.errors import ID_HEADERS, ApiError
 from hybrid.front.apis.routes import OTHER_PATHS, ROUTES, Route
-from hybrid.front.http import llama_views, ollama_views
+from hybrid.front.http import checks, llama_views, management, markdown, ollama_views
 from hybrid.front.http.access import DOCS_FILES, PAGE, Access, Guard
 from hybrid.front.http.intake import Intake
-from hybrid.front.http.views import views_of
+from hybrid.front.http.views import Views
 from hybrid.front.scheduling.catalogue import Catalogue, Choice
 from planner.plan.joint import JointPlan
 from planner.plan.record import Plan
@@ -36,7 +38,7 @@ KEYS = {
 }
 
 
-def create_app(catalogue: Catalogue, access: Access) -> FastAPI:
+def create_app(catalogue: Catalogue, access: Access, manager: management.Manager) -> FastAPI:
     app = FastAPIOffline(
         title="hybrid",
         version=importlib.metadata.version("hybrid"),
@@ -56,17 +58,19 @@ def create_app(catalogue: Catalogue, access: Access) -> FastAPI:
     _add_own_routes(app, catalogue)
     ollama_views.add_routes(app, intake)
     llama_views.add_routes(app, catalogue)
+    management.add_routes(app, intake, access, manager)
+    app.post("/markdown", include_in_schema=False)(_markdown(intake))
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _error_response)
     for path, name in PAGE.items():
         app.api_route(path, methods=["GET", "HEAD"], include_in_schema=False)(_page_file(name))
-    _declare_keys(app, required=bool(access.keys))
+    _complete_document(app, catalogue, needs_key=bool(access.keys))
     app.add_middleware(Guard, access=access)
     if access.origins:  # outside the guard, since a preflight carries no key and a refusal must be readable
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             allow_private_network=True,
             expose_headers=(*ID_HEADERS, "retry-after"),
@@ -80,14 +84,36 @@ def _page_file(name: str) -> Callable[[], Response]:
     return lambda: Response(content, headers=PAGE_HEADERS, media_type=mimetypes.guess_type(name)[0])
 
 
-def _declare_keys(app: FastAPI, required: bool) -> None:
+def _markdown(intake: Intake) -> Callable[[Request], Awaitable[dict[str, str]]]:
+    async def render(request: Request) -> dict[str, str]:
+        with checks.refusing():
+            text = (await intake.fields_of(request)).required("text", str)
+        if len(text) > markdown.MAX_CHARACTERS:
+            raise ApiError(413, f"The text has more than {markdown.MAX_CHARACTERS:,} characters.")
+        return {"html": await intake.bodies.work_on(b"", partial(markdown.rendered, text), is_heavy=True)}
+
+    return render
+
+
+def _complete_document(app: FastAPI, catalogue: Catalogue, needs_key: bool) -> None:
+    """Adds the keys, and a served model to each example. It needs no key, so it gives no name away."""
     generate = app.openapi
 
     def document() -> dict[str, Any]:
-        plain = generate()
+        plain = copy.deepcopy(generate())
+        for path, needs in [
+            *((route.path, route.needs) for route in ROUTES),
+            ("/api/show", None),
+            ("/expect", None),
+        ]:
+            able = [each.name for each in catalogue.services if needs is None or needs in each.abilities]
+            content = plain["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+            content["example"] = (
+                {"model": ""} | content["example"] | {"model": able[0] if able and not needs_key else "NAME"}
+            )
         ways: list[dict[str, list[str]]] = [{name: []} for name in KEYS]
         components = plain.get("components", {}) | {"securitySchemes": KEYS}
-        return plain | {"components": components, "security": ways if required else [{}, *ways]}
+        return plain | {"components": components, "security": ways if needs_key else [{}, *ways]}
 
     app.openapi = document  # type: ignore[method-assign]
 
@@ -100,7 +126,7 @@ def _relay(intake: Intake, route: Route) -> Callable[[Request], Awaitable[Respon
 
 
 def _add_own_routes(app: FastAPI, catalogue: Catalogue) -> None:
-    created, views = int(time.time()), views_of(catalogue)
+    created, views = int(time.time()), Views(catalogue)
 
     def described(choice: Choice) -> dict[str, Any]:
         service = choice.service

@@ -51,7 +51,7 @@ class Intake:
                 body = await self.bodies.read(request)
                 held.callback(self.bodies.release, body)
                 fields = await self.bodies.work_on(body, partial(checks.fields_of, body))
-                await catalogue.try_planning(fields["model"])
+                await catalogue.await_plan(fields["model"])
                 choice = catalogue.choose(fields["model"], route.needs)
                 service, journal = choice.service, choice.service.journal
                 with checks.refusing():
@@ -79,11 +79,15 @@ class Intake:
             loaded = partial(self._loaded, route, choice, edition, call, body, asker)
             return Relay(service, route, call, entry, loaded, held.pop_all().close, catalogue.ahead)
 
+    async def fields_of(self, request: Request) -> Fields:
+        """For a request that is not relayed."""
+        self.bodies.release(body := await self.bodies.read(request))
+        return await self.bodies.work_on(body, partial(checks.fields_of, body))
+
     async def expect(self, request: Request) -> dict[str, bool]:
         """Loads the model, and has it read what that agent's conversations have begun with."""
         self.catalogue.require_ready()
-        self.bodies.release(body := await self.bodies.read(request))
-        fields = await self.bodies.work_on(body, partial(checks.fields_of, body))
+        fields = await self.fields_of(request)
         with checks.refusing():
             owner, agent = request.state.owner, fields.required("agent", str).strip().lower()
         if agent not in AGENTS:

@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import re
 import socket
+from contextlib import suppress
 
 from planner.common.errors import HybridError
 
@@ -20,9 +21,16 @@ def listen(host: str, port: int, if_public: HybridError | None, family: int = 0)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise HybridError(
-                f"Port {port} is in use on {host}.", "Stop what uses it, or pass --port."
+                f"Port {port} is in use on {host}.",
+                "Stop what uses it, or pass --port. `hybrid stop` ends a server that `run` has started.",
             ) from error
         raise HybridError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host.lower() == "localhost"
 
 
 def url(listener: socket.socket) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 from fastapi import FastAPI, Request
 
 from hybrid.front.apis.writer import Json
-from hybrid.front.http import checks
 from hybrid.front.http.intake import Intake
 from hybrid.front.scheduling.catalogue import Choice
+from hybrid.models.address import SITE
 from planner.common.errors import HybridError
 from planner.model.facts import Model
 from planner.model.gguf import read_header
@@ -21,7 +21,9 @@ from planner.model.gguf import read_header
 API_VERSION = "0.12.0"  # the release of Ollama whose routes these are. Clients refuse one that seems old.
 SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 NEVER_S = 100 * 365 * 86_400
-SHOW = {"requestBody": {"required": True, "content": {"application/json": {"example": {"model": "NAME"}}}}}
+NAMES_A_MODEL = {
+    "requestBody": {"required": True, "content": {"application/json": {"example": {"model": "NAME"}}}}
+}
 
 
 def add_routes(app: FastAPI, intake: Intake) -> None:
@@ -40,14 +42,18 @@ def add_routes(app: FastAPI, intake: Intake) -> None:
 
     @app.get("/api/ps", tags=["Ollama"], summary="The models that are loaded")
     async def ps() -> Json:
-        own = (catalogue.named(resident.service.name) for resident in catalogue.residents if resident.loaded)
+        own = (catalogue.named(each.name) for each in catalogue.services if each.state == "loaded")
         return {"models": list(map(_loaded, own))}
 
-    @app.post("/api/show", tags=["Ollama"], summary="One model", openapi_extra=SHOW)
+    @app.post("/api/show", tags=["Ollama"], summary="One model", openapi_extra=NAMES_A_MODEL)
     async def show(request: Request) -> Json:
-        intake.bodies.release(body := await intake.bodies.read(request))
-        fields = await intake.bodies.work_on(body, lambda: checks.fields_of(body))
-        return await asyncio.to_thread(_shown, catalogue.choose(fields["model"] or fields["name"]), started)
+        fields = await intake.fields_of(request)
+        name = fields["model"] or fields["name"]
+        await catalogue.await_plan(name)
+        # `ollama run hf.co/...` pulls the model only if this answers 404.
+        is_address = isinstance(name, str) and SITE.match(name.strip())
+        choice = catalogue.named(name) if is_address else catalogue.choose(name)
+        return await asyncio.to_thread(_shown, choice, started)
 
 
 def _time(seconds: float) -> str:
@@ -62,7 +68,7 @@ def _details(model: Model) -> Json:
         "family": model.architecture,
         "families": [model.architecture],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
-        "quantization_level": model.main_type,
+        "quantization_level": model.quantisation,
     }
 
 

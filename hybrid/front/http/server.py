@@ -10,22 +10,33 @@ import uvloop
 from hybrid.front.http.access import Access
 from hybrid.front.http.app import create_app
 from hybrid.front.http.connection import Connection
+from hybrid.front.http.management import Manager
 from hybrid.front.scheduling.catalogue import Catalogue
 
 SHUTDOWN_GRACE_S = 2
 KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close first
 
 
-def run(listener: socket.socket, catalogue: Catalogue, access: Access, announce: Callable[[], None]) -> None:
-    if fatal := uvloop.run(_run(listener, catalogue, access, announce)):
+def run(
+    listener: socket.socket,
+    catalogue: Catalogue,
+    access: Access,
+    manager: Manager,
+    announce: Callable[[], None],
+) -> None:
+    if fatal := uvloop.run(_run(listener, catalogue, access, manager, announce)):
         raise fatal
 
 
 async def _run(
-    listener: socket.socket, catalogue: Catalogue, access: Access, announce: Callable[[], None]
+    listener: socket.socket,
+    catalogue: Catalogue,
+    access: Access,
+    manager: Manager,
+    announce: Callable[[], None],
 ) -> BaseException | None:
     config = uvicorn.Config(
-        create_app(catalogue, access),
+        create_app(catalogue, access, manager),
         http=Connection,
         lifespan="off",
         log_level="error",
@@ -52,9 +63,10 @@ async def _run(
     async def start() -> None:
         await catalogue.start()
         announce()
+        await manager.run()
+        server.should_exit = True
 
-    for service in catalogue.services:
-        service.on_fatal = give_up
+    catalogue.on_fatal = give_up
     tasks = [asyncio.create_task(work) for work in (start(), catalogue.residency.run())]
     for task in tasks:
         task.add_done_callback(lambda done: None if done.cancelled() else give_up(done.exception()))

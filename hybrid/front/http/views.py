@@ -1,4 +1,4 @@
-"""What /status, /plan and /metrics show. With one model they have the shape of that model's own."""
+"""What /status, /plan and /metrics show. If the server began with one model, they have its shape."""
 
 import asyncio
 from collections import Counter
@@ -16,6 +16,7 @@ from hybrid.front.scheduling.catalogue import Catalogue
 from hybrid.front.scheduling.service import Service
 from planner.plan.joint import JointPlan
 from planner.plan.record import Plan
+from planner.search.words import device_words, settings_words
 
 
 class Views(Collector):
@@ -23,32 +24,45 @@ class Views(Collector):
         self.catalogue = catalogue
 
     async def status(self, model: str | None, owner: str) -> dict[str, Any]:
-        catalogue = self.catalogue
+        catalogue, services, lone = self.catalogue, self.catalogue.services, self.catalogue.lone
+        if self._has_one() and lone:
+            status = await _status(lone, owner)
+            return status | {"health": catalogue.overall([status["health"]])}
         if model:
-            return await _status(catalogue.named(model).service, owner)
-        each = await asyncio.gather(*(_status(service, owner) for service in catalogue.services))
+            return await _status(
+                catalogue.choose(model).service if lone else catalogue.named(model).service, owner
+            )
+        each = await asyncio.gather(*(_status(service, owner) for service in services))
         return {
+            **(each[services.index(lone)] if lone else {}),
             "health": catalogue.overall([status["health"] for status in each]),
             **{name: sum(status[name] for status in each) for name in ("running", "waiting", "restarts")},
-            "models": [
-                status | {"state": x.state} for status, x in zip(each, catalogue.services, strict=True)
-            ],
+            "models": [status | {"state": x.state} for status, x in zip(each, services, strict=True)],
             "not_served": [
                 {"model": x.name, "reason": x.problem} for x in catalogue.joint.models if not x.plan
             ],
         }
 
     def plan(self, model: str | None = None) -> Plan | JointPlan:
+        if self.catalogue.lone:
+            return self.catalogue.choose(model or self.catalogue.lone.name).service.plan()
         if model:
             return self.catalogue.named(model).service.plan()
         joint = self.catalogue.joint
         held = {x.name: {"plan": x.plan(), "claim_bytes": x.edition.claim} for x in self.catalogue.services}
         return joint.but(models=tuple(part.but(**held.get(part.name, {})) for part in joint.models))
 
+    def _has_one(self) -> bool:
+        return bool(self.catalogue.lone) and len(self.catalogue.joint.models) == 1
+
     def collect(self) -> Iterator[Metric]:
+        return _metrics(self.catalogue.services[0]) if self._has_one() else self._labelled()
+
+    def _labelled(self) -> Iterator[Metric]:
         """Each sample has the label `model`."""
         services, families = self.catalogue.services, dict[str, Metric]()
-        unnamed = [x for x in self.catalogue.journal.registry.collect() if x.name == "hybrid_requests"]
+        of_none = () if self.catalogue.lone else self.catalogue.journal.registry.collect()
+        unnamed = [x for x in of_none if x.name == "hybrid_requests"]
         for name, metrics in [*((each.name, _metrics(each)) for each in services), ("", iter(unnamed))]:
             for own in metrics:
                 family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
@@ -57,22 +71,6 @@ class Views(Collector):
         for service in services:
             loaded.add_metric([service.name], service.state == "loaded")
         yield from (*families.values(), loaded)
-
-
-class OneModelViews(Views):
-    async def status(self, model: str | None, owner: str) -> dict[str, Any]:
-        status = await _status(self.catalogue.services[0], owner)
-        return status | {"health": self.catalogue.overall([status["health"]])}
-
-    def plan(self, model: str | None = None) -> Plan:
-        return self.catalogue.services[0].plan()
-
-    def collect(self) -> Iterator[Metric]:
-        return _metrics(self.catalogue.services[0])
-
-
-def views_of(catalogue: Catalogue) -> Views:
-    return (Views if catalogue.has_several else OneModelViews)(catalogue)
 
 
 async def _status(service: Service, owner: str) -> dict[str, Any]:
@@ -87,6 +85,8 @@ async def _status(service: Service, owner: str) -> dict[str, Any]:
                 "state": type(each.state).__name__.lower() if service.state == "loaded" else service.state,
                 "reason": each.state.reason if isinstance(each.state, Down) else service.problem,
                 "cores_shared": isinstance(each.state, Serving) and each.state.cores.shared,
+                "settings": ", ".join(settings_words(each.plan)),
+                "holds": {x.id: ", ".join(device_words(each.plan, x)) for x in each.plan.devices},
             }
             for each in dispatcher.supervisors
         ],

@@ -33,6 +33,8 @@ class Resident:
     failure: Exception | None = None
     keep_alive_s: float | None = None
     """What its latest request has asked for in place of `idle_s`."""
+    on_gone: Callable[[], None] | None = None
+    """It is set for one that leaves the server, and called when that has finished its work."""
 
     @property
     def stays_s(self) -> float | None:
@@ -53,7 +55,9 @@ class Resident:
         """By the monotonic clock."""
         if not self.loaded or self.keep_loaded or self.holds:
             return None
-        return self.used if self.dismissed else None if self.stays_s is None else self.used + self.stays_s
+        if self.dismissed or self.on_gone:
+            return self.used
+        return None if self.stays_s is None else self.used + self.stays_s
 
 
 class Residency:
@@ -74,7 +78,9 @@ class Residency:
         """The model is loaded for the length of the block."""
         admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         resident.waiters.append(admitted)
-        if self._closed or time.monotonic() < resident.rests_until:
+        if resident not in self._residents:
+            self._refuse(resident, f"{resident.service.name} has just been replaced or removed.")
+        elif self._closed or time.monotonic() < resident.rests_until:
             self._refuse(resident)
         elif resident.loaded and not resident.draining and not resident.service.outdated:
             self._admit(resident)
@@ -96,6 +102,16 @@ class Residency:
         resident.dismissed = True
         self._changed.set()
 
+    def retire(self, resident: Resident, on_gone: Callable[[], None]) -> None:
+        """It answers the requests that it has, and then leaves for good."""
+        resident.on_gone, resident.keep_loaded = on_gone, False
+        if returning := self._returns.pop(resident, None):
+            returning.cancel()
+        self._changed.set()
+
+    def load_soon(self, resident: Resident) -> None:
+        self._returns[resident] = asyncio.create_task(self._bring_back(resident))
+
     def close(self) -> None:
         self._closed = True
         for task in self._returns.values():
@@ -114,6 +130,11 @@ class Residency:
 
     async def _step(self) -> bool:
         """False if there is nothing to do for now."""
+        for each in self._residents:
+            if each.on_gone and not (each.loaded or each.waiters):
+                self._residents.remove(each)
+                await asyncio.to_thread(each.on_gone)
+                return True
         loaded = [each for each in self._residents if each.loaded]
         if outdated := [each for each in loaded if each.service.outdated]:
             # Their requests end at once, and must have gone before another model takes their place.
@@ -127,9 +148,8 @@ class Residency:
                 return True
         for each in loaded:
             if each.expires and each.expires <= time.monotonic():
-                return await self._unload(
-                    each, "since it was asked to" if each.dismissed else "since it was idle"
-                )
+                why = "has left" if each.on_gone else "was asked to" if each.dismissed else "was idle"
+                return await self._unload(each, f"since it {why}")
         if not first:
             return False
         if first.service.outdated:  # what it displaces depends on its new plan
@@ -173,8 +193,8 @@ class Residency:
     async def _withdraw(self, resident: Resident) -> bool:
         """A model that is meant to stay loaded comes back without a request."""
         await self._unload(resident, f"since {resident.service.outdated}")
-        if (resident.keep_loaded or len(self._residents) == 1) and not self._closed:
-            self._returns[resident] = asyncio.create_task(self._bring_back(resident))
+        if (resident.keep_loaded or len(self._residents) == 1) and not (self._closed or resident.on_gone):
+            self.load_soon(resident)
         return True
 
     async def _bring_back(self, resident: Resident) -> None:
@@ -182,6 +202,8 @@ class Residency:
             with suppress(ApiError):
                 async with self.holding(resident):
                     return
+            if not (resident.keep_loaded or len(self._residents) == 1):
+                return
             await asyncio.sleep(resident.rests_until - time.monotonic())
 
     async def _tried(self, resident: Resident, step: Callable[[], Awaitable[None]]) -> bool:
@@ -220,9 +242,11 @@ class Residency:
                 resident.holds, resident.dismissed = resident.holds + 1, False
         self._forget_waiters(resident)
 
-    def _refuse(self, resident: Resident) -> None:
+    def _refuse(self, resident: Resident, message: str = "") -> None:
         service, after_s = resident.service, max(1, round(resident.rests_until - time.monotonic()))
-        message = STOPPING if self._closed else f"{service.name} cannot be loaded. {service.problem}"
+        message = (
+            STOPPING if self._closed else message or f"{service.name} cannot be loaded. {service.problem}"
+        )
         for waiter in resident.waiters:
             if not waiter.done():
                 waiter.set_exception(ApiError(503, message, retry_after_s=after_s))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any, Literal
 
 from backends.launch.disk_cache import DiskCache
@@ -63,6 +64,10 @@ class Service:
     @property
     def model(self) -> Model:
         return self.edition.model
+
+    @property
+    def file(self) -> Path:
+        return self.edition.files.named_plan(self.dispatcher.supervisors[0].plan).model.files[0]
 
     @property
     def store(self) -> Store | None:

@@ -30,7 +30,8 @@ def metadata(s: Shape) -> Keys:
 
 def tensors(s: Shape) -> Tensors:
     yield "token_embd.weight", (s.vocab, s.hidden), "matrix"
-    yield "output.weight", (s.vocab, s.hidden), "matrix"
+    if not s.tied:
+        yield "output.weight", (s.vocab, s.hidden), "matrix"
     yield from FAMILIES[s.architecture].outside_layers(s)
     for layer in range(s.layers + s.mtp):
         for name, shape, role in FAMILIES[s.architecture].layer(s, layer):

@@ -20,5 +20,6 @@ def gpt_oss_layer(s: Shape, layer: int) -> Tensors:
 
 FAMILIES = {
     "llama": Family(lambda s: {}, llama_layer),
+    "smollm3": Family(lambda s: {}, llama_layer),
     "gpt-oss": Family(lambda s: {"attention.sliding_window": 128}, gpt_oss_layer),
 }

@@ -1,54 +1,36 @@
+import { Answer } from "./answer.js";
 import { Refusal, call, eventsOf } from "./server.js";
-import { byId, element, formatted } from "./text.js";
+import { byId, element } from "./text.js";
 
-const NEAR_END_PX = 40;
 const AFRESH = "Start a new chat.";
-let messages = [];
+const STORED = "hybrid-chat"; // for this tab, until it is closed
+let exchanges = [];
 let running = null;
+let unfinished = null;
 
-// The view follows the answer, unless the reader has scrolled up.
-function following(change) {
-  const turns = byId("turns");
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < NEAR_END_PX;
-  change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+function keep() {
+  const open = unfinished?.answer.begun ? [{ turn: unfinished.turn, message: unfinished.answer.message, note: "Stopped." }] : [];
+  const draft = (unfinished && !open.length && unfinished.turn.content) || byId("message").value;
+  sessionStorage.setItem(STORED, JSON.stringify({ exchanges: [...exchanges, ...open], draft }));
 }
 
-class Answer {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  thoughts = element("div", "");
-  reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), this.thoughts);
-  text = element("div", "assistant");
-  note = element("p", "note quiet", "Waiting for the model…");
-  view = element("div", "turn", this.reasoning, this.text, this.note);
-  frame = null;
-
-  constructor() {
-    Object.assign(this.reasoning, { hidden: true, open: true });
+function restore() {
+  const kept = JSON.parse(sessionStorage.getItem(STORED)) ?? { exchanges: [], draft: "" };
+  exchanges = kept.exchanges;
+  byId("message").value = kept.draft;
+  for (const { turn, message, note } of exchanges) {
+    const answer = new Answer(message);
+    byId("turns").append(element("div", "turn user", turn.content), answer.view);
+    answer.draw(note);
   }
+}
 
-  get begun() {
-    return Boolean(this.message.content || this.message.reasoning_content);
-  }
-
-  // Laying out a long answer for every token would leave the page no time for a click on Stop.
-  add({ content, reasoning_content: reasoning }) {
-    if (content && !this.message.content) this.reasoning.open = false;
-    this.message.content += content ?? "";
-    this.message.reasoning_content += reasoning ?? "";
-    if (this.begun) this.frame ??= requestAnimationFrame(() => this.draw(""));
-  }
-
-  draw(note) {
-    cancelAnimationFrame(this.frame);
-    this.frame = null;
-    following(() => {
-      this.note.textContent = note;
-      this.thoughts.textContent = this.message.reasoning_content;
-      this.reasoning.hidden = !this.message.reasoning_content;
-      this.text.replaceChildren(...formatted(this.message.content));
-    });
-  }
+export function forgetChat() {
+  [exchanges, unfinished] = [[], null];
+  running?.abort();
+  byId("turns").replaceChildren();
+  byId("problem").textContent = "";
+  keep();
 }
 
 // Returns what to say under the answer.
@@ -61,35 +43,45 @@ async function stream(answer, history, signal) {
     rate = event.timings?.predicted_per_second ?? rate;
   }
   if (!reason) throw new TypeError("the stream ended early");
-  return reason === "length" ? `Cut off: the context is full. ${AFRESH}` : rate ? `${rate.toFixed(1)} tokens/s` : "";
+  if (reason === "length") return `Cut off: the context is full. ${AFRESH}`;
+  if (!answer.message.content.trim()) return "The model has ended its turn without an answer.";
+  return rate ? `${rate.toFixed(1)} tokens/s` : "";
 }
 
-function explained(error) {
+function explained(error, content) {
   if (error.name === "AbortError") return "Stopped.";
   if (!(error instanceof Refusal)) return "The server does not answer.";
-  return error.code === "context_length_exceeded" ? `${error.message} ${AFRESH}` : error.message;
+  if (error.code !== "context_length_exceeded") return error.message;
+  const earlier = exchanges.reduce((sum, { turn, message }) => sum + turn.content.length + message.content.length, 0);
+  const fitsAlone = (error.tokens * content.length) / (content.length + earlier) < error.context;
+  return `${error.message} ${earlier && fitsAlone ? AFRESH : "Shorten the message."}`;
 }
 
 async function send(content) {
-  const [box, turns, history] = [byId("message"), byId("turns"), messages];
+  const [box, turns, history] = [byId("message"), byId("turns"), exchanges];
   const [turn, question, answer] = [{ role: "user", content }, element("div", "turn user", content), new Answer()];
   box.value = byId("problem").textContent = "";
   turns.append(question, answer.view);
   turns.scrollTop = turns.scrollHeight;
+  unfinished = { turn, answer };
+  let note;
   try {
-    answer.draw(await stream(answer, [...history, turn], running.signal));
+    note = await stream(answer, [...history.flatMap((each) => [each.turn, each.message]), turn], running.signal);
   } catch (error) {
-    if (history !== messages) return; // a new chat has begun
+    if (history !== exchanges) return; // a new chat has begun
     if (!answer.begun) {
       question.remove();
       answer.view.remove();
       box.value = [content, box.value].filter(Boolean).join("\n");
-      byId("problem").textContent = error.name === "AbortError" ? "" : `Not sent. ${explained(error)}`;
+      byId("problem").textContent = error.name === "AbortError" ? "" : `Not sent. ${explained(error, content)}`;
       return;
     }
-    answer.draw(`${error.name === "AbortError" ? "" : "Cut off. "}${explained(error)}`);
+    note = `${error.name === "AbortError" ? "" : "Cut off. "}${explained(error, content)}`;
+  } finally {
+    unfinished = null;
   }
-  history.push(turn, answer.message);
+  history.push({ turn, message: answer.message, note });
+  answer.draw(note);
 }
 
 function show(controller) {
@@ -115,12 +107,12 @@ export function startChat(onAnswered) {
     event.preventDefault();
     byId("chat").requestSubmit();
   });
-  byId("stop").addEventListener("click", () => running?.abort());
+  // Stop takes the place of Send, so the second click of a double click lands on it.
+  byId("stop").addEventListener("click", (event) => event.detail > 1 || running?.abort());
   byId("clear").addEventListener("click", () => {
-    messages = [];
-    running?.abort();
-    byId("turns").replaceChildren();
-    byId("problem").textContent = "";
+    forgetChat();
     byId("message").focus();
   });
+  addEventListener("pagehide", keep);
+  restore();
 }

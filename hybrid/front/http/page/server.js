@@ -7,18 +7,21 @@ export const key = {
 };
 
 export class Refusal extends Error {
-  constructor({ message, code }, status) {
+  constructor({ message, code, n_prompt_tokens: tokens, n_ctx: context }, status) {
     super(message);
-    Object.assign(this, { code, status });
+    Object.assign(this, { code, status, tokens, context });
   }
 }
+
+// Ollama's routes give only a message.
+const refusalOf = (error, status) => new Refusal(typeof error === "string" ? { message: error } : error, status);
 
 export async function call(path, signal, body) {
   // A header's value is bytes.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key.get()));
   const headers = bytes ? { Authorization: `Bearer ${bytes}` } : {};
   const response = await fetch(path, { headers, signal, method: body ? "POST" : "GET", body: body && JSON.stringify(body) });
-  if (!response.ok) throw new Refusal((await response.json()).error, response.status);
+  if (!response.ok) throw refusalOf((await response.json()).error, response.status);
   return response;
 }
 
@@ -27,9 +30,9 @@ export async function* eventsOf(response) {
   for (let pending = "", part; !(part = await reader.read()).done; ) {
     const lines = (pending + part.value).split("\n");
     pending = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Refusal(event.error);
+    for (const line of lines.filter((each) => /^(data: )?{/.test(each))) {
+      const event = JSON.parse(line.slice(line.indexOf("{")));
+      if (event.error) throw refusalOf(event.error);
       yield event;
     }
   }

@@ -1,4 +1,4 @@
-// Everything from the server or a model is put on the page as text, never as markup.
+// Names and messages are put on the page as text. Only an answer is markup, which the server has rendered.
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
@@ -7,25 +7,22 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-function inline(text) {
-  return text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,6} .+$)/m).map((part, n) => {
-    if (n % 2 === 0) return part;
-    if (part[0] === "`") return element("code", "", part.slice(1, -1));
-    return element("b", "", part[0] === "#" ? part.replace(/^#+ /, "") : part.slice(2, -2));
+// Changes only the nodes that differ, so that a selection in the others lasts.
+export function patch(parent, nodes) {
+  nodes.forEach((node, n) => {
+    const old = parent.childNodes[n];
+    if (!old) parent.append(node);
+    else if (old.nodeType === Node.TEXT_NODE && node.nodeType === Node.TEXT_NODE) rewrite(old, node.data);
+    else if (old.cloneNode().isEqualNode(node.cloneNode())) patch(old, [...node.childNodes]);
+    else old.replaceWith(node);
   });
+  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
 }
 
-// The part of Markdown that reads badly as it is: code, bold and headings. A block may still be open.
-export function formatted(text) {
-  const blocks = [{ lines: [] }];
-  for (const line of text.split("\n")) {
-    const [, fence, rest] = line.match(/^\s*(`{3,})([^`]*)$/) ?? [];
-    const open = blocks.at(-1).fence;
-    if (fence && !open) blocks.push({ fence, lines: [] });
-    else if (fence && fence.length >= open.length && !rest.trim()) blocks.push({ lines: [] });
-    else blocks.at(-1).lines.push(line);
-  }
-  return blocks.flatMap(({ fence, lines }) =>
-    fence ? [element("pre", "", element("code", "", lines.join("\n")))] : inline(lines.join("\n").replace(/^\n+|\n+$/g, "")),
-  );
+function rewrite(node, text) {
+  let same = 0;
+  while (same < node.length && node.data[same] === text[same]) same++;
+  if (node.data !== text) node.replaceData(same, node.length - same, text.slice(same));
 }
+
+export const setText = (parent, text) => patch(parent, text ? [new Text(text)] : []);
