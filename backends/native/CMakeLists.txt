@@ -42,9 +42,6 @@ file(GLOB plugin_sources base/*.cpp plugin/*.cpp threads/*.cpp domain/*.cpp over
   streaming/*.cpp disk/*.cpp)
 add_library(hybrid MODULE ${plugin_sources})
 set_target_properties(hybrid PROPERTIES CXX_VISIBILITY_PRESET hidden)
-set(standard_headers <algorithm> <atomic> <chrono> <condition_variable> <functional> <map> <memory> <mutex>
-  <optional> <set> <sstream> <string> <thread> <unordered_map> <vector>)
-target_precompile_headers(hybrid PRIVATE ${standard_headers})
 # The domains' threads never end, so the library must never be unloaded.
 target_link_options(hybrid PRIVATE "LINKER:-z,nodelete" "LINKER:--no-undefined")
 target_link_libraries(hybrid PRIVATE reduce llama ggml-cpu ggml ggml-base Threads::Threads)
@@ -108,7 +105,6 @@ add_group(requests -O1 server/checkpoints.cpp server/drafter.cpp server/front.cp
 add_group(sampling -O2 grammar/machine.cpp grammar/matcher.cpp grammar/region.cpp grammar/sampler.cpp)
 add_library(hybrid-scheduler MODULE ${server_sources} base/crash.cpp)
 set_target_properties(hybrid-scheduler PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_precompile_headers(hybrid-scheduler PRIVATE ${standard_headers})
 target_link_libraries(hybrid-scheduler PRIVATE sampling requests)
 target_link_options(hybrid-scheduler PRIVATE "LINKER:--no-undefined")
 target_link_libraries(hybrid-scheduler PRIVATE llama-server-impl llama-common mtmd llama ggml-base Threads::Threads
@@ -120,3 +116,14 @@ file(GLOB probe_sources probe/*.cpp)
 add_executable(hybrid-probe ${probe_sources} base/staging.cpp server/sequences.cpp)
 target_compile_options(hybrid-probe PRIVATE -O1)
 target_link_libraries(hybrid-probe PRIVATE reduce llama-common mtmd llama ggml ggml-base ${CMAKE_DL_LIBS})
+
+# Most of the time for a small file goes to the standard headers, so each folder is compiled as one file.
+foreach(target hybrid hybrid-scheduler hybrid-probe)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endforeach()

@@ -46,8 +46,8 @@ function(optimise_files level target folder)
   set_property(SOURCE ${files} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS ${level})
 endfunction()
 
-optimise_targets(-O1 llama llama-common mtmd cpp-httplib server-context llama-server-impl llama-bench-impl)
-optimise_targets(-Og llama-fit-params-impl llama-quantize-impl ggml-rpc-server)
+optimise_targets(-O1 llama llama-common mtmd server-context llama-server-impl llama-bench-impl)
+optimise_targets(-Og cpp-httplib llama-fit-params-impl llama-quantize-impl ggml-rpc-server)
 optimise_targets(-O2 llama-perplexity-impl)
 
 optimise_files(-O3 llama src llama-sampler.cpp)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/kernel.h"
+#include "kernels/best.h"
 
 namespace hybrid {
 namespace {
@@ -129,11 +129,11 @@ void leave_sources_unwritten(FusedGraph& graph, int at) {
     const ggml_tensor* reader = graph.original(at);
     if (std::any_of(reader->src, reader->src + GGML_MAX_SRC, [](auto* t) { return t && ggml_is_empty(t); }))
         return;
-    if (basic::indexer.takes(reader)) omit_gathered_keys(graph, at);
+    if (best_kernels().indexer.takes(reader)) omit_gathered_keys(graph, at);
     if (reader->op != GGML_OP_FLASH_ATTN_EXT || !reader->src[3]) return;
     ggml_tensor as_sparse = *reader;
     as_sparse.op_params[MOST_CHOSEN] = 1;
-    if (!basic::sparse_attention.takes(&as_sparse)) return;
+    if (!best_kernels().sparse_attention.takes(&as_sparse)) return;
     omit_mask(graph, at);
     omit_joined_caches(graph, at);
 }
