@@ -97,16 +97,25 @@ def plan_late(wanted: Wanted, runtime: Runtime, others: JointPlan) -> tuple[Part
             name: max(0, size) for name, size in left_by((x.claim_bytes for x in parts), capacity).items()
         }
 
-    room, beside = left_beside(x for x in others.models if x.keep_loaded), False
-    alone, spare = within(room, False)[0], left_beside(x for x in others.models if x.resident)
-    with suppress(HybridError):
-        lean, needed = within(spare, False)
-        if beside := fit_together([needed], spare) and is_as_good(lean, alone):
-            room = {name: (size + needed.get(name, 0)) // 2 for name, size in spare.items()}  # more may come
+    pinned = [x for x in others.models if x.keep_loaded]
+    movable = sorted(
+        (x for x in others.models if x.plan and not x.keep_loaded), key=lambda x: sum(x.claim_bytes.values())
+    )
+    resident = [x for x in movable if x.resident]
+    room, leaving = left_beside(pinned), resident
+    alone = within(room, False)[0]
+    for count in range(len(resident), 0, -1):  # beside as many of the small ones as it can spare
+        with suppress(HybridError):
+            lean, needed = within(spare := left_beside([*pinned, *resident[:count]]), False)
+            if fit_together([needed], spare) and is_as_good(lean, alone):
+                room = {
+                    name: (size + needed.get(name, 0)) // 2 for name, size in spare.items()
+                }  # more may come
+                leaving = resident[count:]
+                break
     plan, claim = within(room, True)
-    pinned = [claim, *(x.claim_bytes for x in others.models if x.keep_loaded)]
-    movable = [x for x in others.models if x.plan and not x.keep_loaded]
-    if wanted.keep_loaded and not all(fit_together([x.claim_bytes, *pinned], capacity) for x in movable):
+    kept = [claim, *(x.claim_bytes for x in pinned)]
+    if wanted.keep_loaded and not all(fit_together([x.claim_bytes, *kept], capacity) for x in movable):
         raise HybridError(
             "Kept loaded, it would leave another model no room.", "Restart the server, to plan them together."
         )
@@ -115,8 +124,8 @@ def plan_late(wanted: Wanted, runtime: Runtime, others: JointPlan) -> tuple[Part
         plan=plan,
         claim_bytes=dict(claim),
         keep_loaded=wanted.keep_loaded,
-        resident=beside or wanted.keep_loaded,
-        displaces=() if beside else tuple(x.name for x in movable if x.resident),
+        resident=not leaving or wanted.keep_loaded,
+        displaces=tuple(x.name for x in leaving),
     )
     return part, runtime.on(_offered(claims.with_only(runtime.machine, room), wanted))
 

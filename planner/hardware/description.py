@@ -9,7 +9,8 @@ from planner.hardware.processors import processor_named
 from planner.hardware.specifications import Card, card_named, known_cards
 
 ASSUMED_CORES = 8
-SIZE = r"(?P<size>\d{1,6}(?:\.\d+)?) *(?P<unit>[gt])i?b?"  # memory comes in powers of two, however spelled
+# Memory comes in powers of two, however spelled. A 3080 Ti is a card, and no 3,080 tebibytes.
+SIZE = r"(?P<size>\d{1,6}(?:\.\d+)?) *(?!ti\b)(?P<unit>[gt])i?b?"
 MEMORY = re.compile(rf"{SIZE}(?: +(?:of +)?(?:ram|ddr\d))?")
 CORES, BANDWIDTH = re.compile(r"(\d{1,4})[ -]*cores?"), re.compile(r"(\d{1,5}(?:\.\d+)?) *gb/s")
 CARD = re.compile(rf"(?:(?P<count>\d{{1,3}}) *[x\N{{MULTIPLICATION SIGN}}] *)?(?P<name>.+?)(?:[ -]+{SIZE})?")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,17 +16,32 @@ import anthropic
 import openai
 import psutil
 
+from planner.common.cache import cache_dir
+
 HYBRID = [sys.executable, "-m", "hybrid"]
 ENDLESS = {"prompt": "1, 2, 3,", "max_tokens": 100_000, "ignore_eos": True}
 
 
-def hybrid(*arguments, env=None, ok=True):
+def hybrid(*arguments, env=None, ok=True, piped=""):
     done = subprocess.run(
-        [*HYBRID, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **(env or {})}
+        [*HYBRID, *map(str, arguments)],
+        input=piped,
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
     )
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == ok, done.stderr
     return done.stdout if ok else done.stderr
+
+
+def cache_without_models(folder):
+    """It has the engine and the timed rates of the real one, which would take long to make again."""
+    (folder / "engine").symlink_to(cache_dir() / "engine")
+    for name in ("rates", "variants"):
+        if (kept := cache_dir() / name).exists():
+            shutil.copytree(kept, folder / name)
+    return str(folder)
 
 
 def eventually(condition, limit_s=30):
@@ -63,14 +79,14 @@ class Server:
     def anthropic(self, key="none"):
         return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, timeout=120)
 
-    def call(self, path, body=None, headers=None):
+    def call(self, path, body=None, headers=None, method=None):
         """The status and the JSON of the answer."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         try:
             with urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers or {}), timeout=120
+                urllib.request.Request(self.url + path, data, headers or {}, method=method), timeout=120
             ) as answer:
-                return answer.status, json.load(answer)
+                return answer.status, json.loads(answer.read() or "null")
         except urllib.error.HTTPError as error:
             return error.code, json.load(error)
 

@@ -48,7 +48,7 @@ def measure(servers: Mapping[str, Server], rounds: int) -> Samples:
     }
 
 
-def compare(bed: Testbed, file: Path, stock: bool, peers: Sequence[str], rounds: int) -> None:
+def compare(bed: Testbed, file: Path, stock: bool, peers: Sequence[str], rounds: int) -> Samples:
     engine = [str(bed.engine.bin / "llama-server")]
     quantised = ["-ctk", "q8_0", "-ctv", "q8_0"]
     rotation = rotation_env(bed.engine, bed.our_env(), str(file), ["-m", str(file), "-np", "1", *quantised])
@@ -64,7 +64,7 @@ def compare(bed: Testbed, file: Path, stock: bool, peers: Sequence[str], rounds:
             name: stack.enter_context(serving(*how, file, bed.threads, CONTEXT))
             for name, how in contenders.items()
         }
-        show(measure(servers, rounds))
+        return measure(servers, rounds)
 
 
 def main() -> None:
@@ -77,7 +77,7 @@ def main() -> None:
     with testbed() as bed:
         for name in args.models:
             print(name)
-            compare(bed, model_file(name), args.stock, args.peer, args.rounds)
+            show(compare(bed, model_file(name), args.stock, args.peer, args.rounds))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ us, since it would take hours to reach the last depth. The peer reads the prompt
 import argparse
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from tools.benchmarks.files import FAMILIES, model_file
 from tools.benchmarks.kernels import work_per_token
 from tools.benchmarks.machine import Testbed, testbed
 from tools.benchmarks.predictions import first_use
-from tools.benchmarks.rounds import Figures, interleave, show
+from tools.benchmarks.rounds import Figures, Samples, interleave, show
 from tools.benchmarks.servers import OUTPUT, STEP, Server, serving
 
 
@@ -43,7 +43,8 @@ def predicted(model: Model, depth: int, context: int) -> str:
     return f"predicted: {speed.prefill_tps:.4g} in prefill, {speed.decode_tps:.4g} in decode"
 
 
-def compare(bed: Testbed, name: str, args: argparse.Namespace, states: Path) -> None:
+def compare(bed: Testbed, name: str, args: argparse.Namespace, states: Path) -> Iterator[Samples]:
+    """For each depth."""
     model = read_model(file := model_file(name))
     context = max(args.depths) + (args.rounds + 2) * 2 * STEP
     engine = [str(bed.engine.bin / "llama-server"), "--slot-save-path", str(states)]
@@ -71,8 +72,8 @@ def compare(bed: Testbed, name: str, args: argparse.Namespace, states: Path) -> 
             middle = depth + (rounds + 1) * (STEP + OUTPUT) // 2
             print(f"{name} from {depth:,}; {predicted(model, middle, context)}")
             turns = {label: partial(turn, each, tokens) for label, each in servers.items()}
-            show(
-                interleave({**turns, "only reading the weights": partial(reading_alone, bed, model)}, rounds)
+            yield interleave(
+                {**turns, "only reading the weights": partial(reading_alone, bed, model)}, rounds
             )
 
 
@@ -86,7 +87,8 @@ def main() -> None:
     args = parser.parse_args()
     with first_use(), testbed() as bed, tempfile.TemporaryDirectory() as states:
         for name in args.families:
-            compare(bed, name, args, Path(states))
+            for samples in compare(bed, name, args, Path(states)):
+                show(samples)
 
 
 if __name__ == "__main__":

@@ -83,8 +83,7 @@ class Call:
 
     @property
     def query(self) -> str:
-        """What our scheduler in the engine is told."""
-        return f"owner={self.owner}&store={self.storable:d}&repeatable={self.repeatable:d}"
+        return scheduler_query(self.owner, self.storable, self.repeatable)
 
     def fitted(self, template: Template) -> "Call":
         """A conversation gets its body only now, once its model is loaded."""
@@ -209,3 +208,8 @@ def _is_repeatable(options: Fields, served: Served) -> bool:
         or "json_schema" in given
         or given.get("cache_prompt") is False
     )
+
+
+def scheduler_query(owner: str, storable: bool, repeatable: bool = True) -> str:
+    """What our scheduler in the engine is told of a request."""
+    return f"owner={owner}&store={storable:d}&repeatable={repeatable:d}"

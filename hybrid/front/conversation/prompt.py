@@ -40,7 +40,13 @@ def prompt_of(conversation: Conversation, template: Template) -> Prompt:
     if not isinstance(settings := options.get("chat_template_kwargs") or {}, dict):
         raise Refused("'chat_template_kwargs' must be an object.")
     top = conversation.top or tools.at_top(conversation)
-    shown = [tools.as_shown(tool, template) for tool in top]
+    declared = {tool.qualified_name: tool for tool in conversation.tools}
+    shown = [
+        functions[tool.qualified_name]
+        if declared.get(tool.qualified_name) is tool
+        else tools.as_shown(tool, template)
+        for tool in top
+    ]
     sections = tuple(_sections(messages, shown, template))
     if template.reasoning_tags and settings.get("preserve_reasoning") is not False:
         _keep_reasoning(messages, template.reasoning_tags)

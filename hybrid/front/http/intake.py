@@ -11,12 +11,11 @@ from fastapi.responses import JSONResponse
 
 from hybrid.agents import AGENTS, agent_of
 from hybrid.front.apis import ollama
-from hybrid.front.apis.call import ENGINE_CHAT, Call, Served
+from hybrid.front.apis.call import ENGINE_CHAT, Call, Served, scheduler_query
 from hybrid.front.apis.errors import ApiError
 from hybrid.front.apis.fields import Fields
 from hybrid.front.apis.routes import Route
 from hybrid.front.apis.stored import StoredResponses
-from hybrid.front.apis.writer import Writer
 from hybrid.front.conversation import rules
 from hybrid.front.conversation.template import Template
 from hybrid.front.http import checks
@@ -101,7 +100,7 @@ class Intake:
             serving = next((each for each in dispatcher.serving().values() if each.engine.scheduler), None)
             if not (opening and serving and service.template):
                 return {"known": False}
-            query = Call("", b"", Writer(), owner=owner, storable=opening.storable).query
+            query = scheduler_query(owner, opening.storable)
             job = Job(
                 opening.opening, service.template, serving, query, partial(dispatcher.is_serving, serving)
             )

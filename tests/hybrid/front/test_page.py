@@ -3,18 +3,21 @@
 import json
 import shutil
 import signal
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.conversations import QWEN
 from tests.support.families import THOUGHT
-from tests.support.serving import serve
+from tests.support.hub import hub_with
+from tests.support.serving import cache_without_models, serve
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 expect.set_options(timeout=60_000)
 
 MARKUP = "<img src=x onerror=alert(1)>"
+SUM = "1. x**2 + y**2\n2. **done**"
 KEY = "sésame"
 ENDLESS = r'root ::= [a-z] "\n" root'
 CODE = f"Call `add`, **twice**:\n```py\nif a < b:\n    {MARKUP}\n```\nDone."
@@ -23,7 +26,7 @@ CODE = f"Call `add`, **twice**:\n```py\nif a < b:\n    {MARKUP}\n```\nDone."
 @pytest.fixture(scope="module")
 def server(shaped, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    QWEN.write(folder / "chat.gguf", {"": "Hello there.", "CODE": CODE})
+    QWEN.write(folder / "chat.gguf", {"": "Hello there.", "CODE": CODE, "SUM": SUM, "MUTE": ""})
     tables = {
         "chat": 'model = "chat.gguf"\nctx = 1024',
         json.dumps(
@@ -99,15 +102,74 @@ def test_code_reasoning_and_a_failed_send(page):
     page.keyboard.press("Enter")
     expect(page.locator(".note")).to_contain_text("tokens/s")
     assert page.locator(".user").text_content() == "Some\nCODE"
-    assert page.locator(".assistant code").all_text_contents() == ["add", f"if a < b:\n    {MARKUP}"]
+    assert page.locator(".assistant code").all_text_contents() == ["add", f"if a < b:\n    {MARKUP}\n"]
     assert "`" not in page.locator(".assistant").text_content()
     expect(page.locator(".reasoning")).to_contain_text(THOUGHT)
     say(page, too_long := "word " * 400)
-    expect(page.locator("#problem")).to_contain_text("Start a new chat")
+    expect(page.locator("#problem")).to_contain_text("Shorten the message")
     expect(page.get_by_label("Message")).to_have_value(too_long)
+    say(page, "word " * 185)
+    expect(page.locator("#problem")).to_contain_text("Start a new chat")
     page.get_by_role("button", name="New chat").click()
     say(page, "Hello")
     expect(page.locator(".assistant")).to_have_text("Hello there.")  # so the cue is no longer sent
+
+
+def test_a_double_click_markdown_a_copy_and_a_reload(page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_label("Message").fill("SUM")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".note")).to_contain_text("tokens/s")
+    page.get_by_label("Message").fill("Unsent")
+    page.get_by_role("link", name="API").click()
+    page.go_back()
+    page.reload()
+    expect(page.locator(".assistant li")).to_have_text(["x**2 + y**2", "done"])
+    expect(page.get_by_label("Message")).to_have_value("Unsent")
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == SUM
+    page.get_by_role("button", name="New chat").click()
+    say(page, "MUTE")
+    expect(page.locator(".note")).to_contain_text("without an answer")
+
+
+def test_the_panel_is_the_terminals_and_keeps_a_selection(page, server):
+    expect(page.locator("#placement-title")).to_have_text("Placement of chat")
+    line = page.locator(".copy > p").first
+    assert f"Plan    {line.text_content().partition(':')[0]}\n" in server.log
+    line.select_text()
+    selected = page.evaluate("getSelection().toString()")
+    for _ in range(2):
+        with page.expect_response("**/plan?*"):
+            pass
+    assert page.evaluate("getSelection().toString()") == selected != ""
+
+
+def test_a_model_is_compared_and_pulled_into_an_empty_server(browser, tmp_path):
+    file = QWEN.write(tmp_path / "m.gguf", {"": "I was pulled."})
+    with ExitStack() as stack:
+        hub, context = map(
+            stack.enter_context,
+            (hub_with({"m-F16.gguf": file, "m-Q8_0.gguf": b"<html>"}), browser.new_context()),
+        )
+        with serve(
+            "--ctx", 512, env={"HF_ENDPOINT": hub.url, "HYBRID_CACHE": cache_without_models(tmp_path)}
+        ) as empty:
+            (page := context.new_page()).goto(empty.url)
+            page.get_by_role("button", name="Compare").click()
+            expect(page.locator("#offers")).to_contain_text("SmolLM3")
+            page.get_by_label("Repository").fill("acme/tiny")
+            page.keyboard.press("Enter")
+            expect(page.locator("#offers tr")).to_contain_text(
+                ["Quantisation", "a web page", "best that fits"]
+            )
+            page.get_by_role("button", name="Pull acme/tiny:F16").click()
+            expect(page.locator("#pull-state")).to_have_text("m-F16 is served.")
+            say(page, "Who?")
+            expect(page.locator(".assistant")).to_have_text("I was pulled.")
+            examples = empty.call("/openapi.json")[1]["paths"]["/v1/messages"]["post"]["requestBody"]
+            assert examples["content"]["application/json"]["example"]["model"] == "m-F16"
 
 
 def test_an_overlay_and_an_answer_that_is_cut_off(page):
@@ -130,7 +192,12 @@ def test_replicas_and_stopping(page):
     page.get_by_label("Model", exact=True).select_option("copies")
     expect(page.locator(".copy")).to_have_count(2)
     say(page, "Go")
-    expect(page.locator(".assistant")).not_to_be_empty()
+    expect(page.locator(".assistant br").first).to_be_attached()
+    page.locator(".assistant p").evaluate(
+        "p => getSelection().setBaseAndExtent(p.firstChild, 0, p.firstChild, 1)"
+    )
+    expect(page.locator(".assistant br").nth(page.locator(".assistant br").count())).to_be_attached()
+    assert len(page.evaluate("getSelection().toString()")) == 1
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".note")).to_have_text("Stopped.")
     expect(page.locator("#load")).to_contain_text("Running: 0")
@@ -175,4 +242,4 @@ def test_a_prompt_that_is_being_read(server, page):
     page.route("**/status", lambda route: route.fulfill(json=status))
     expect(page.get_by_label("Reading a prompt: 300 of 900 tokens")).to_have_js_property("position", 1 / 3)
     page.unroute_all(behavior="wait")
-    expect(page.locator("progress")).to_have_count(0)
+    expect(page.locator("#prefills progress")).to_have_count(0)

@@ -2,72 +2,24 @@
 
 import hashlib
 import json
-import re
+import random
 import shutil
 import socket
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import hf_xet
 import pytest
 from huggingface_hub import constants
 
-from hybrid.models import find, lookup, resolve, stored
+from hybrid.models import find, lookup, resolve, stored, transfer
 from hybrid.models.address import Address
-from planner.common.cache import cache_dir
 from planner.common.errors import HybridError
 from planner.common.units import MIB
 from tests.support.conversations import QWEN
-from tests.support.serving import HYBRID, eventually, hybrid, serve
+from tests.support.hub import NEW, OLD, hub_with
+from tests.support.serving import HYBRID, cache_without_models, eventually, hybrid, serve
 
-OLD, NEW = "a" * 40, "b" * 40
 FIRST, SECOND = (f"big-F16-0000{n}-of-00002.gguf" for n in (1, 2))
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Its server has the files of each commit. The last is the main branch."""
-
-    def log_message(self, *_):
-        pass
-
-    def do_HEAD(self):
-        commit, name = self.path.split("/", 5)[4:]
-        content = self.server.commits[commit][name]
-        digest = self.server.digest or hashlib.sha256(content).hexdigest()
-        self.answer(200, len(content), ETag=f'"{digest}"', **{"X-Repo-Commit": commit})
-
-    def do_GET(self):
-        if "/resolve/" not in self.path:
-            return self.listing()
-        commit, name = self.path.split("/", 5)[4:]
-        if name == self.server.refused:
-            return self.answer(403, 0)
-        content = self.server.commits[commit][name]
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        self.server.fetched.append((name, start))
-        size = len(content)
-        self.answer(
-            206 if start else 200, size - start, **{"Content-Range": f"bytes {start}-{size - 1}/{size}"}
-        )
-        self.wfile.write(content[start : self.server.stall_at])
-        return self.server.stall_at and self.rfile.read(1)
-
-    def listing(self):
-        asked = re.search(r"/revision/(\w+)", self.path)
-        commit = asked[1] if asked else list(self.server.commits)[-1]
-        if "acme/tiny" not in self.path or commit not in self.server.commits:
-            code = "RevisionNotFound" if "acme/tiny" in self.path else "RepoNotFound"
-            return self.answer(404, 0, **{"X-Error-Code": code})
-        siblings = [{"rfilename": name} for name in self.server.commits[commit]]
-        body = json.dumps({"id": "acme/tiny", "sha": commit, "siblings": siblings}).encode()
-        self.answer(200, len(body))
-        return self.wfile.write(body)
-
-    def answer(self, status, length, **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": length, **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
 
 
 def use_hub(monkeypatch, port):
@@ -80,15 +32,10 @@ def use_hub(monkeypatch, port):
 
 @pytest.fixture
 def hub(runtime, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits, server.fetched = {OLD: {FIRST: b"old 1", SECOND: b"old 2"}}, []
-        server.digest = server.stall_at = server.refused = None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        (tmp_path / "engine").symlink_to(cache_dir() / "engine")
-        monkeypatch.setenv("HYBRID_CACHE", str(tmp_path))
+    with hub_with({FIRST: b"old 1", SECOND: b"old 2"}) as server:
+        monkeypatch.setenv("HYBRID_CACHE", cache_without_models(tmp_path))
         use_hub(monkeypatch, server.server_port)
         yield server
-        server.shutdown()
 
 
 def contents(typed="acme/tiny"):
@@ -98,7 +45,7 @@ def contents(typed="acme/tiny"):
 def test_a_killed_download_resumes_and_the_commands_manage_it(hub, shaped, tmp_path):
     content = shaped("tiny", "F16").read_bytes()
     hub.commits, hub.stall_at = {OLD: {"tiny-F16.gguf": content}}, 15 * MIB
-    with subprocess.Popen([*HYBRID, "plan", "acme/tiny"], stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen([*HYBRID, "models", "pull", "acme/tiny"], stderr=subprocess.DEVNULL) as first:
         eventually(lambda: any(part.stat().st_size > MIB for part in (tmp_path / "models").rglob("*.part")))
         first.kill()
     hub.stall_at = None
@@ -123,10 +70,6 @@ def test_a_model_is_never_made_of_two_revisions(hub, history_is_kept):
 
 
 def test_a_server_keeps_its_model_through_pull_and_rm(hub, tmp_path):
-    for name in ("rates", "variants"):  # timing the CPU again would take most of the test
-        if (kept := (tmp_path / "engine").readlink().with_name(name)).exists():
-            shutil.copytree(kept, tmp_path / name)
-
     def version(text):
         return {"m-F16.gguf": QWEN.write(tmp_path / "m.gguf", {"": text}).read_bytes()}
 
@@ -142,6 +85,39 @@ def test_a_server_keeps_its_model_through_pull_and_rm(hub, tmp_path):
 def test_a_deleted_shard_is_fetched_again(hub):
     resolve("acme/tiny").with_name(SECOND).unlink()
     assert contents() == [b"old 1", b"old 2"] and [name for name, _ in hub.fetched] == [FIRST, SECOND, SECOND]
+
+
+def test_a_failed_head_does_not_end_a_download(hub, monkeypatch):
+    monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
+    hub.failing_heads = [503, 429]
+    assert contents() == [b"old 1", b"old 2"] and not hub.failing_heads
+
+
+@pytest.mark.parametrize("store_has_it", [True, False])
+def test_xet_resumes_a_download_and_ranges_stand_in_for_it(hub, tmp_path, monkeypatch, store_has_it):
+    """The store is the library's own, in a folder."""
+    content, hub.xet_store = random.Random(0).randbytes(MIB), f"local://{tmp_path / 'store'}"
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    with hf_xet.XetSession().new_upload_commit(endpoint=hub.xet_store) as commit:
+        upload = commit.start_upload_bytes(content)
+    hub.commits, hub.xet = (
+        {OLD: {"m.gguf": content}},
+        {"m.gguf": upload.result().xet_info.hash if store_has_it else "c" * 64},
+    )
+    (folder := tmp_path / f"models/hub/acme/tiny/@{OLD}").mkdir(parents=True)
+    (folder / f"m.gguf.{hashlib.sha256(content).hexdigest()[:16]}.part").write_bytes(content[:1000])
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    assert resolve("acme/tiny").read_bytes() == content
+    assert hub.fetched == ([] if store_has_it else [("m.gguf", 1000)])
+
+
+def test_hidden_files_are_no_models(hub, tmp_path):
+    hub.commits = {OLD: {"Q4/m.gguf": b"real", "Q4/._m.gguf": b"finder", ".trash/m.gguf": b"old"}}
+    file = resolve("acme/tiny")
+    (file.parent / "._m.gguf").write_bytes(b"finder")
+    assert file.read_bytes() == b"real" and [each.file for each in lookup.in_folder(file.parents[1])] == [
+        file
+    ]
 
 
 def test_a_newer_revision_fetches_only_what_has_changed(hub):

@@ -4,6 +4,7 @@ import random
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
@@ -21,11 +22,12 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_GET(self):
         step = self.server.script.pop(0) if self.server.script else "ranged"
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         self.server.seen.append((start, self.headers.get("Authorization")))
-        body = CONTENT if step == "whole" else CONTENT[start:] if step in ("ranged", "cut") else b""
+        body = CONTENT if step == "whole" else CONTENT[start : last + 1] if step in ("ranged", "cut") else b""
         if isinstance(step, int):
             self.send_response(step)
+            self.send_header("RateLimit", '"resolvers";r=0;t=280')
         elif step.startswith("http"):
             self.send_response(302)
             self.send_header("Location", step)
@@ -38,7 +40,7 @@ class Scripted(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server_with(monkeypatch):
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=(pauses := []).append))
     monkeypatch.setenv("HF_TOKEN", "made-up")
     with ExitStack() as stack:
 
@@ -49,6 +51,7 @@ def server_with(monkeypatch):
                 [],
                 f"http://127.0.0.1:{server.server_port}/f",
             )
+            server.pauses = pauses
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             stack.callback(server.shutdown)
             return server
@@ -57,7 +60,7 @@ def server_with(monkeypatch):
 
 
 def fetch(server, tmp_path):
-    transfer.complete(server.url, "f", tmp_path / "f.part", len(CONTENT))
+    transfer.complete(transfer.Source(server.url, "f", len(CONTENT)), tmp_path / "f.part")
     return (tmp_path / "f.part").read_bytes()
 
 
@@ -82,6 +85,17 @@ def test_it_gives_up(server_with, tmp_path, status, attempts):
     with pytest.raises(HfHubHTTPError, match=str(status)):
         fetch(server, tmp_path)
     assert len(server.seen) == attempts
+
+
+def test_it_waits_out_the_hubs_window_and_only_for_a_limit(server_with, tmp_path):
+    server = server_with(503, 429)
+    assert fetch(server, tmp_path) == CONTENT and server.pauses == [1, 281]
+
+
+def test_no_answer_has_to_hold_a_whole_large_file(server_with, tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "RANGE_BYTES", 40_000)
+    server = server_with()
+    assert fetch(server, tmp_path) == CONTENT and [start for start, _ in server.seen] == [0, 40_000, 80_000]
 
 
 def test_the_token_does_not_follow_a_redirect(server_with, tmp_path):

@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from planner.common.errors import HybridError
 from planner.common.units import GIB
+from planner.hardware import processors
 from planner.hardware.machine_file import machine_from, read_machine
+from planner.hardware.processors import known_processors
 from planner.hardware.specifications import card_named, known_cards, peaks
 from tests.support import machines
 from tools.published import MACHINES
@@ -115,3 +119,36 @@ def test_a_machine_in_words(words, cpu, cards):
 def test_words_that_are_no_machine(words, cause):
     with pytest.raises(HybridError, match=cause):
         machine_from(words)
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "cores", "isa"),
+    [
+        ("AMD Ryzen 9 7950X3D", "Ryzen 9 7950X", [16], "avx512"),
+        ("ryzen 7600", "Ryzen 5 7600", [6], "avx512"),
+        ("i9-13900KF", "Core i9-13900K", [8], "avx2"),
+        ("Intel(R) Xeon(R) CPU E5-2680 v4", "Xeon E5-2680 v4", [14], "avx2"),
+        ("2x epyc 7702 + 32 cores", "EPYC 7702", [32, 32], "avx2"),
+    ],
+)
+def test_a_processor_by_its_name(words, name, cores, isa):
+    machine = machine_from(f"1080 ti + 7600 + {words} + 128GiB")
+    assert [(cpu.name, cpu.cores, cpu.isa) for cpu in machine.cpus] == [(name, each, isa) for each in cores]
+    assert sum(cpu.memory_bytes for cpu in machine.cpus) == 128 * 2**30
+    assert [(gpu.name, gpu.architecture) for gpu in machine.gpus] == [
+        ("GTX 1080 Ti", "sm_61"),
+        ("RX 7600", "gfx1102"),
+    ]
+
+
+def test_every_known_processor_is_found_and_every_card_has_an_architecture(tmp_path):
+    assert len(known_processors()) == (Path(processors.__file__).with_suffix(".toml")).read_text().count(
+        "cores ="
+    )
+    for known in known_processors().values():
+        assert machine_from(f"{known.name.removesuffix('+')} + 8GiB").cpus[0].name == known.name
+    assert all(card.architecture for card in known_cards().values())
+    (file := tmp_path / "m.toml").write_text(
+        'schema = 1\n[[devices]]\nkind = "cpu"\nname = "EPYC 9654"\nmemory_gib = 8'
+    )
+    assert read_machine(file).cpus[0].bandwidth_gb_s == 460.8

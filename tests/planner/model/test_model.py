@@ -9,7 +9,7 @@ import pytest
 from planner.common.errors import HybridError
 from planner.common.units import GIB, MIB
 from planner.model.facts import read_model, require_projector
-from planner.model.gguf import FIRST_READ_BYTES, read_header
+from planner.model.gguf import LEAST_READ_BYTES, read_header
 
 
 def refusal(path):
@@ -154,7 +154,7 @@ def test_absurd_counts_are_refused_without_allocating(tmp_path, header):
     tracemalloc.start()
     try:
         assert "damaged header" in refusal(tmp_path / "huge.gguf")
-        assert tracemalloc.get_traced_memory()[1] < FIRST_READ_BYTES + MIB // 8
+        assert tracemalloc.get_traced_memory()[1] < LEAST_READ_BYTES + MIB // 8
     finally:
         tracemalloc.stop()
 
