@@ -33,9 +33,7 @@ class Preview:
         options = choosing.options_of(offers, offers.names, choosing.when_idle(self.machine), self.request)
         default = choosing.to_fetch(options, bool(offers.default)) if any(x.plan for x in options) else None
         by_size, best = sorted(options, key=lambda each: each.size_bytes), choosing.best_of(options)
-        return Table(
-            "Quantisation", by_size, self.request.workload, best, default, f"{offers.address.repository}:"
-        )
+        return Table("Quantisation", by_size, self.request, best, default, f"{offers.address.repository}:")
 
     def plan(self) -> Plan:
         """Of the file that `serve` would fetch."""

@@ -152,7 +152,9 @@ class Roster:
                 self._members[listed.key] = Member(listed, wanted.name, deployment, stamp)
                 catalogue.add(part, deployment.registration())
                 deployment.retime_unless(catalogue.working)
-            say("\n".join([*report.part_lines(part), f"{wanted.name} has joined."]))
+            assert part.plan
+            turns = f", and takes turns with {', '.join(part.displaces)}" if part.displaces else ""
+            say("\n".join([f"== {wanted.name} has joined{turns}.", *report.plan_lines(part.plan)]))
         except (HybridError, OSError) as error:
             self._fail(listed, stamp, str(error))
 

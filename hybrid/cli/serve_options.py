@@ -140,6 +140,7 @@ class RequestOptions:
     repeat_penalty: Annotated[float | None, _sampling("The repetition penalty", 0)] = None
     presence_penalty: Annotated[float | None, _sampling("The presence penalty", -2, 2)] = None
     frequency_penalty: Annotated[float | None, _sampling("The frequency penalty", -2, 2)] = None
+    seed: Annotated[int | None, _sampling("The seed", 0, 2**32 - 2)] = None
     thinking: Annotated[bool | None, option("Whether the model reasons, unless a request says.")] = None
     effort: Annotated[
         Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None,

@@ -26,7 +26,7 @@ def recommended(machine: Machine, request: Request, runtime: Runtime | None = No
             _timed(option, models[option.name], request, runtime, machine) if runtime and is_timed else option
         )
     ranked = sorted(chosen, key=lambda option: (not option.fits, option.turn_s, option.size_bytes))
-    return Table("Model", ranked, request.workload)
+    return Table("Model", ranked, request)
 
 
 def _one_of(options: Sequence[Option]) -> Option:

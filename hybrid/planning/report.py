@@ -82,17 +82,13 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from plan.notes
 
 
-def part_lines(part: Part) -> Iterator[str]:
-    if part.plan:
-        yield f"== {part.name}: {_residence(part)}"
-        yield from plan_lines(part.plan)
-    else:
-        yield f"== {part.name}: cannot be served. {part.problem}"
-
-
 def joint_lines(joint: JointPlan) -> Iterator[str]:
     for part in joint.models:
-        yield from part_lines(part)
+        if not part.plan:
+            yield f"== {part.name}: cannot be served. {part.problem}"
+            continue
+        yield f"== {part.name}: {_residence(part)}"
+        yield from plan_lines(part.plan)
     resident = [part for part in joint.models if part.resident]
     yield f"== Loaded together: {', '.join(part.name for part in resident) or 'nothing'}"
     for name, capacity in joint.capacity_bytes.items():

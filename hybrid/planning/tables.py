@@ -9,7 +9,7 @@ from hybrid.planning.choosing import Option
 from hybrid.planning.report import duration_range, format_range
 from planner.common.units import format_size
 from planner.hardware.efficiency import fitted
-from planner.plan.workload import Workload
+from planner.plan.request import Request
 from planner.search.words import placement_words
 
 COLUMNS = ("Size", "Placement", "Context", "Prefill", "Decode", "Turn")
@@ -31,7 +31,7 @@ def cells(option: Option) -> list[str]:
 class Table:
     heading: str
     options: Sequence[Option]
-    workload: Workload
+    request: Request
     best: Option | None = None
     default: Option | None = None
     """What a name without a quantisation stands for."""
@@ -67,7 +67,8 @@ class Table:
         return option.name.removeprefix(self.common_start)
 
     def _legend(self) -> Iterator[str]:
-        load = self.workload
+        load, context = self.request.workload, self.request.context
+        load = load.within(context) if context else load
         cached = f" ({load.cached_share:.0%} cached)" if load.cached_share else ""
         users = f", for each of {load.users} users" if load.users > 1 else ""
         turn = f"{load.prompt_tokens:,} tokens in{cached} and {load.output_tokens:,} out{users}"

@@ -15,7 +15,7 @@ from tools.soak.machine import started
 STOCK = "LLAMA_SERVER_BIN_PATH"  # if it is set, that program is tested
 # By a word in the name of the tests' own model.
 MODELS = {
-    "bge": "sentence-transformers/all-MiniLM-L6-v2",
+    "bge": "sentence-transformers/all-MiniLM-L6-v2:F16",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "infill": "ibm-granite/granite-4.0-350m",
     "": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -23,6 +23,7 @@ MODELS = {
 OPTIONS = {
     "model_alias": "--alias",
     "n_slots": "--parallel",
+    "seed": "--seed",
     "temperature": "--temperature",
     "api_key": "--api-key",
     "chat_template": "--chat-template",
@@ -51,7 +52,14 @@ def pytest_collection_finish() -> None:
 def servers() -> Iterator[None]:
     """A server of ours lasts until a test needs other options."""
     kind, running = import_module("utils").ServerProcess, dict[tuple[str, ...], int]()
-    start_stock = kind.start
+    start_stock, request_stock = kind.start, kind.make_request
+
+    def make_request(server: Any, method: str, path: str, data: Any = None, *more: Any, **named: Any) -> Any:
+        """What llama-server's --verbose adds to every answer, a request to hybrid asks for."""
+        is_verbose = server.debug and isinstance(data, dict)
+        return request_stock(
+            server, method, path, data | {"verbose": True} if is_verbose else data, *more, **named
+        )
 
     def start(server: Any, timeout_seconds: int = 60) -> None:
         if STOCK in os.environ:
@@ -71,5 +79,5 @@ def servers() -> Iterator[None]:
         server.server_port = running[arguments]
 
     with ExitStack() as stack:
-        kind.start = start
+        kind.start, kind.make_request = start, make_request
         yield

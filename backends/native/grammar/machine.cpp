@@ -135,10 +135,33 @@ bool Machine::takes_any(const State& state) {
     });
 }
 
-bool Machine::may_follow(const Place& place, llama_token token, size_t bytes) {
-    return vocabulary_->is_eog(token) || llama_grammar_is_opaque(*frame_, token) ||
-           after_bytes(place, std::string_view(vocabulary_->token_to_piece(token)).substr(0, bytes)) ||
-           takes_any(*place);
+// The spellings are sorted, and alike in their first `depth` bytes, which have led to the state.
+void Machine::mark_possible(State& state, const Spelling* first, const Spelling* last, size_t depth,
+                            std::vector<bool>& marks) {
+    for (; first < last && first->first.size() == depth; first++) marks[size_t(first->second)] = true;
+    while (first < last) {
+        const char byte = first->first[depth];
+        const Spelling* end =
+            std::partition_point(first, last, [&](auto& each) { return each.first[depth] == byte; });
+        if (const Place next = after_byte(state, byte)) mark_possible(*next, first, end, depth + 1, marks);
+        first = end;
+    }
+}
+
+std::vector<bool> Machine::possible(const Place& place) {
+    static const std::vector<Spelling> sorted = [&] {
+        std::vector<Spelling> all;
+        for (llama_token token = 0; uint32_t(token) < vocabulary_->n_tokens(); token++)
+            all.emplace_back(vocabulary_->token_to_piece(token), token);
+        std::sort(all.begin(), all.end());
+        return all;
+    }();
+    std::vector<bool> marks(sorted.size(), takes_any(*place));
+    mark_possible(*place, sorted.data(), sorted.data() + sorted.size(), 0, marks);
+    const auto& bytes = first_bytes();
+    for (auto each = bytes.begin(); (each = std::find(each, bytes.end(), NO_TEXT)) != bytes.end(); ++each)
+        marks[size_t(each - bytes.begin())] = true;
+    return marks;
 }
 
 const std::vector<uint16_t>& Machine::first_bytes() {

@@ -18,14 +18,14 @@ class Machine {
     // A state remembers where its bytes have led, so that tokens which begin alike are checked together.
     Place after_bytes(Place, std::string_view);
     Place after_token(const Place&, llama_token);
-    // False only if no token can follow that begins as this one does, for so many bytes.
-    bool may_follow(const Place&, llama_token, size_t bytes);
     static bool may_end(const Place&);
 
     // For sifting a vocabulary quickly: each token's first byte, and whether that may come next.
     static constexpr uint16_t NO_TEXT = 256;
     const std::vector<uint16_t>& first_bytes();
     bool may_open(const Place&, uint16_t first_byte);
+    // By token: false if it cannot come next. The cost grows with how many can.
+    std::vector<bool> possible(const Place&);
 
   private:
     std::vector<uint16_t> first_bytes_;
@@ -33,6 +33,8 @@ class Machine {
     struct InRegion;
 
     static bool takes_any(const State&);
+    using Spelling = std::pair<std::string_view, llama_token>;
+    void mark_possible(State&, const Spelling* first, const Spelling* last, size_t depth, std::vector<bool>&);
     Place after_byte(State&, char);
     Place settled(State&&);
     llama_grammar_stacks past(const llama_grammar_stack&, uint32_t character);

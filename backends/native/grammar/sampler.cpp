@@ -14,8 +14,9 @@ namespace {
 // byte fits, so many of the likeliest are then tried, or all that are within so much of the best one's logit.
 constexpr size_t TRIED_TOKENS = 64;
 constexpr float NEGLIGIBLE_LOGITS = 12;
-// If none of those fits, the rest are sifted by ever more of their first bytes, for the likeliest that does.
-constexpr size_t FIRST_SIFTING = 1024, SIFTING_GROWTH = 4;
+// If none of those fits, the likeliest that does is taken. After so many tries, so few can fit that it is
+// quicker to list them.
+constexpr size_t MOST_TRIES = 512;
 constexpr size_t LONGEST_TRIGGER = 512;
 
 using Candidates = std::vector<std::pair<float, uint32_t>>;  // logits, and places in the engine's array
@@ -77,27 +78,22 @@ struct Sampler {
         sorted = std::move(kept);
     }
 
+    Candidates first_fitting(const llama_token_data_array& all, const Candidates& sorted) const {
+        const auto found = std::find_if(sorted.begin(), sorted.end(),
+                                        [&](auto& each) { return allows(all.data[each.second].id); });
+        return found == sorted.end() ? Candidates() : Candidates{*found};
+    }
+
     Candidates rare(const llama_token_data_array& all) const {
-        for (const auto& each : likeliest(all, FIRST_SIFTING)) {
-            if (allows(all.data[each.second].id)) return {each};
-        }
+        if (auto found = first_fitting(all, likeliest(all, MOST_TRIES)); !found.empty()) return found;
+        const std::vector<bool> possible = shared->machine.possible(place);
         Candidates open;
         for (uint32_t n = 0; n < all.size; n++) {
-            if (all.data[n].logit > -INFINITY) open.emplace_back(all.data[n].logit, n);
+            if (possible[size_t(all.data[n].id)] && all.data[n].logit > -INFINITY)
+                open.emplace_back(all.data[n].logit, n);
         }
-        for (size_t bytes = 2, count = FIRST_SIFTING; !open.empty(); bytes++, count *= SIFTING_GROWTH) {
-            const auto is_out = [&](auto& each) {
-                return !shared->machine.may_follow(place, all.data[each.second].id, bytes);
-            };
-            open.erase(std::remove_if(open.begin(), open.end(), is_out), open.end());
-            const auto end = open.begin() + long(std::min(count, open.size()));
-            std::partial_sort(open.begin(), end, open.end(), std::greater());
-            const auto found =
-                std::find_if(open.begin(), end, [&](auto& each) { return allows(all.data[each.second].id); });
-            if (found != end) return {*found};
-            open.erase(open.begin(), end);
-        }
-        return {};
+        std::sort(open.begin(), open.end(), std::greater());
+        return first_fitting(all, open);
     }
 
     void apply(llama_token_data_array& all) {
@@ -110,13 +106,21 @@ struct Sampler {
         const bool has_more = fitting.size() == TRIED_TOKENS;
         keep_fitting(all, fitting);
         if (fitting.empty() && has_more) fitting = rare(all);
+        all.sorted = false;
+        // Raw logits are cut down to these, which spares the other samplers a pass. Tokens that have
+        // probabilities are being checked against a draft, and the engine finds them by their places.
+        if (!fitting.empty() && all.data[0].p == 0) {
+            std::sort(fitting.begin(), fitting.end(), [](auto& a, auto& b) { return a.second < b.second; });
+            all.size = 0;
+            for (const auto& each : fitting) all.data[all.size++] = all.data[each.second];
+            return;
+        }
         for (size_t n = 0; n < all.size; n++) all.data[n].logit = -INFINITY;
         for (const auto& [logit, n] : fitting) all.data[n].logit = logit;
         // The answer ends where nothing fits, and the front then finds it wrong.
         for (size_t n = 0; fitting.empty() && n < all.size; n++) {
             if (llama_vocab_is_eog(shared->vocabulary, all.data[n].id)) all.data[n].logit = 0;
         }
-        all.sorted = false;
     }
 
     void accept(llama_token token) {

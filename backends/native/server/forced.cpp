@@ -36,6 +36,7 @@ llama_token Forced::only_choice(llama_sampler* grammar) const {
     std::vector<llama_token_data> left = choices_;
     llama_token_data_array all{left.data(), left.size(), -1, false};
     llama_sampler_apply(grammar, &all);
+    left.resize(all.size);
     left.erase(std::remove_if(left.begin(), left.end(), [](auto& each) { return std::isinf(each.logit); }),
                left.end());
     return left.size() == 1 && !llama_vocab_is_eog(vocabulary_, left[0].id) ? left[0].id : LLAMA_TOKEN_NULL;

@@ -91,6 +91,9 @@ class ItemWriter(Writer, ABC):
     def finished(self) -> Json:
         """The answer as one object."""
 
+    def on_progress(self, progress: Json) -> None:
+        """More of the prompt has been read."""
+
     def emit(self, kind: str, **fields: Any) -> None:
         self._unsent.append(event({"type": kind, **fields}, named=True))
 
@@ -121,6 +124,7 @@ class ItemWriter(Writer, ABC):
     def _read(self, chunk: Json) -> None:
         if progress := chunk.get("prompt_progress"):
             self.prompt_tokens, self.cached_tokens = progress["total"], progress["cache"]
+            self.on_progress(progress)
             return
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]

@@ -110,7 +110,9 @@ def conversation_call(
     options = Fields(conversation.options)
     stream = path == ENGINE_CHAT and options["stream"] is True
     overflow = _overflow(conversation.characters, served) if path == ENGINE_CHAT else None
-    call = Call(path, b"", writer(asked), stream, None, conversation, _seed(options), overflow=overflow)
+    call = Call(
+        path, b"", writer(asked), stream, None, conversation, _seed(options, served), overflow=overflow
+    )
     # The start of an answer that the client has begun is not in what the engine gives.
     is_whole = path == ENGINE_CHAT and all(
         message.role != "assistant" for message in conversation.messages[-1:]
@@ -128,7 +130,7 @@ def completion_call(request: Fields, body: bytes, served: Served) -> Call:
     is_one = isinstance(prompt, str | list) and prompts[:1] == [prompt]
     text = prompt if isinstance(prompt, str) else json_text.written(prompt).decode().removesuffix("]")
     outline = Outline((("prompt", text),)) if is_one else None
-    seed = _seed(request) if len(prompts) == 1 else None  # equal prompts would get equal answers
+    seed = _seed(request, served) if len(prompts) == 1 else None  # equal prompts would get equal answers
     body = _with_defaults(request, body, served)
     longest = max((len(each) for each in prompts if isinstance(each, str)), default=0)
     stream, overflow = request["stream"] is True, _overflow(longest, served)
@@ -191,10 +193,9 @@ def prompts_in(prompt: Any) -> list[Any]:
     return prompt if isinstance(prompt, list) and not any(type(each) is int for each in prompt) else [prompt]
 
 
-def _seed(options: Fields) -> int | None:
-    return (
-        secrets.randbits(SEED_BITS) if options["stream"] is True and options["seed"] in (None, -1) else None
-    )
+def _seed(options: Fields, served: Served) -> int | None:
+    given = {**served.defaults.sampling, **options.without()}.get("seed", -1)
+    return secrets.randbits(SEED_BITS) if options["stream"] is True and given == -1 else None
 
 
 def _is_repeatable(options: Fields, served: Served) -> bool:

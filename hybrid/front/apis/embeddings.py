@@ -56,5 +56,6 @@ class EmbeddingsWriter(Writer):
             return error
         # A model that can also generate keeps one place of its context free.
         tokens, limit = counts[0], counts[1] - (not found)
-        message = f"A text has {tokens} tokens, and this server embeds at most {limit}. Send it in parts."
+        message = f"A text has {tokens} tokens, and this server embeds at most {limit}. "
+        message += "It is too large, so send it in parts."
         return ApiError(400, message, CONTEXT_EXCEEDED)

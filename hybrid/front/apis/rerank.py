@@ -1,4 +1,4 @@
-"""Reranking, in the shape that Jina's and Cohere's APIs share."""
+"""Reranking, in the shape that Jina's and Cohere's APIs share, and in that of Hugging Face's TEI."""
 
 import math
 import re
@@ -18,15 +18,18 @@ SEPARATORS, TEMPLATE_TOKENS = 3, 96
 
 
 def rerank_call(request: Fields, body: bytes, served: Served, returns_documents: bool) -> Call:
-    query, given = request.required("query", str), request.required("documents", list)
+    is_tei = request["documents"] is None and request["texts"] is not None
+    listing = "texts" if is_tei else "documents"
+    query, given = request.required("query", str), request.required(listing, list)
     if len(given) > MAX_DOCUMENTS or not given:
-        raise request.fault("documents", f"must have from 1 to {MAX_DOCUMENTS:,} entries")
-    documents = [each.required("text", str) for each in request.blocks("documents")]
+        raise request.fault(listing, f"must have from 1 to {MAX_DOCUMENTS:,} entries")
+    documents = [each.required("text", str) for each in request.blocks(listing)]
     if (top_n := request.get("top_n", int, len(documents))) < 1:
         raise request.fault("top_n", "must be 1 or more")
-    shown = documents if request.get("return_documents", bool, returns_documents) else None
+    asks = ("return_text", bool, False) if is_tei else ("return_documents", bool, returns_documents)
+    shown = documents if request.get(*asks) else None
     prepare = partial(_request, query, documents, top_n, served)
-    return Call("/v1/rerank", body, RerankWriter(served, shown), prepare=prepare)
+    return Call("/v1/rerank", body, RerankWriter(served, shown, is_tei), prepare=prepare)
 
 
 async def _request(query: str, documents: Sequence[str], top_n: int, served: Served, ask: Ask) -> bytes:
@@ -56,8 +59,8 @@ async def _request(query: str, documents: Sequence[str], top_n: int, served: Ser
 
 
 class RerankWriter(Writer):
-    def __init__(self, served: Served, documents: Sequence[str] | None) -> None:
-        self.served, self.documents = served, documents
+    def __init__(self, served: Served, documents: Sequence[str] | None, is_tei: bool) -> None:
+        self.served, self.documents, self.is_tei = served, documents, is_tei
 
     def whole(self, body: bytes) -> bytes:
         answer = json_text.parsed(body)
@@ -66,4 +69,11 @@ class RerankWriter(Writer):
                 result["relevance_score"] = (1 + math.tanh(result["relevance_score"] / 2)) / 2
             if self.documents:
                 result["document"] = {"text": self.documents[result["index"]]}
+        if self.is_tei:
+            return json_text.written(
+                [
+                    {"index": x["index"], "score": x["relevance_score"], **x.get("document", {})}
+                    for x in answer["results"]
+                ]
+            )
         return json_text.written(answer | {"id": secrets.token_hex(12), "model": self.served.name})

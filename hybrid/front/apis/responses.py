@@ -211,6 +211,11 @@ class ResponsesWriter(ItemWriter):
         self.emit("created", response=self._response("in_progress"))
         self.emit("in_progress", response=self._response("in_progress"))
 
+    def on_progress(self, progress: Json) -> None:
+        if self.asked.fields.get("return_progress") is True:
+            self.begin()
+            self.emit("in_progress", response=self._response("in_progress"), prompt_progress=progress)
+
     def alive(self) -> bytes:
         self.begin()
         if not (events := self.emitted()):
@@ -224,8 +229,13 @@ class ResponsesWriter(ItemWriter):
 
     def on_text(self, item: Item, text: str) -> None:
         delta = free_form_input(text) if item.tool.free_form else text
+        timed = {"timings": self.timings} if self.asked.fields.get("timings_per_token") is True else {}
         self.emit(
-            f"{_stream_name(item)}.delta", **_place(item), **_logprobs(item, item.sent_logprobs), delta=delta
+            f"{_stream_name(item)}.delta",
+            **_place(item),
+            **_logprobs(item, item.sent_logprobs),
+            delta=delta,
+            **timed,
         )
 
     def on_close(self, item: Item) -> None:

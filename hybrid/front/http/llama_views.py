@@ -1,20 +1,40 @@
 """llama.cpp's routes that describe a server."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.responses import StreamingResponse
 
 from hybrid.front.apis.errors import ApiError
-from hybrid.front.apis.writer import Json
+from hybrid.front.apis.writer import Json, event
 from hybrid.front.conversation import json_text
 from hybrid.front.engine import client
 from hybrid.front.scheduling.catalogue import Catalogue
 from planner.model.facts import Model
 
+LOOK_EVERY_S = 0.2
+
 
 def meta(model: Model, context: int) -> Json:
     sizes = {"n_vocab": model.vocabulary, "n_embd": model.hidden, "n_params": model.parameters}
     return sizes | {"n_ctx": context, "n_ctx_train": model.trained_context, "size": model.size_bytes}
+
+
+async def _changes(catalogue: Catalogue) -> AsyncIterator[bytes]:
+    told: dict[str, str] = {}
+    while not catalogue.residency.closed:
+        now = dict.fromkeys(told, "unloaded") | {
+            x.name: "unloaded" if x.state == "unloading" else x.state for x in catalogue.services
+        }
+        for name, state in now.items():
+            if told.get(name) != state:
+                yield event(
+                    {"model": name, "event": "status_change", "data": {"status": state, "info": {"id": name}}}
+                )
+        told = now
+        await asyncio.sleep(LOOK_EVERY_S)
 
 
 def add_routes(app: FastAPI, catalogue: Catalogue) -> None:
@@ -34,6 +54,15 @@ def add_routes(app: FastAPI, catalogue: Catalogue) -> None:
         slots = sum(copy.slots for copy in choice.service.plan().copies)
         # The engine knows its file by a link of ours.
         return found | {"model_path": choice.service.plan().model.files[0].name, "total_slots": slots}
+
+    @app.get(
+        "/models/sse",
+        tags=["llama.cpp"],
+        summary="Each model's state, and then its changes",
+        response_class=StreamingResponse,
+    )
+    async def changes() -> StreamingResponse:
+        return StreamingResponse(_changes(catalogue), media_type="text/event-stream")
 
     @app.get("/slots", tags=["llama.cpp"], summary="Which slots are busy")
     async def slots(request: Request, model: str | None = None, fail_on_no_slot: bool = False) -> list[Json]:

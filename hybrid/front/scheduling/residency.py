@@ -66,7 +66,7 @@ class Residency:
         self._wanted: list[Resident] = []
         """Those with waiters, by the first of them."""
         self._changed = asyncio.Event()
-        self._closed = False
+        self.closed = False
         self._returns: dict[Resident, asyncio.Task[None]] = {}
 
     def add(self, resident: Resident) -> None:
@@ -80,7 +80,7 @@ class Residency:
         resident.waiters.append(admitted)
         if resident not in self._residents:
             self._refuse(resident, f"{resident.service.name} has just been replaced or removed.")
-        elif self._closed or time.monotonic() < resident.rests_until:
+        elif self.closed or time.monotonic() < resident.rests_until:
             self._refuse(resident)
         elif resident.loaded and not resident.draining and not resident.service.outdated:
             self._admit(resident)
@@ -113,7 +113,7 @@ class Residency:
         self._returns[resident] = asyncio.create_task(self._bring_back(resident))
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for task in self._returns.values():
             task.cancel()
         for resident in self._residents:
@@ -193,7 +193,7 @@ class Residency:
     async def _withdraw(self, resident: Resident) -> bool:
         """A model that is meant to stay loaded comes back without a request."""
         await self._unload(resident, f"since {resident.service.outdated}")
-        if (resident.keep_loaded or len(self._residents) == 1) and not (self._closed or resident.on_gone):
+        if (resident.keep_loaded or len(self._residents) == 1) and not (self.closed or resident.on_gone):
             self.load_soon(resident)
         return True
 
@@ -245,7 +245,7 @@ class Residency:
     def _refuse(self, resident: Resident, message: str = "") -> None:
         service, after_s = resident.service, max(1, round(resident.rests_until - time.monotonic()))
         message = (
-            STOPPING if self._closed else message or f"{service.name} cannot be loaded. {service.problem}"
+            STOPPING if self.closed else message or f"{service.name} cannot be loaded. {service.problem}"
         )
         for waiter in resident.waiters:
             if not waiter.done():

@@ -67,7 +67,11 @@ def test_ollamas_client_pulls_and_deletes_beside_a_lone_model(hub, saying, tmp_p
             lambda: not any("pulled" in x.path for x in psutil.Process(server.process.pid).open_files())
         )
 
-        client.delete("one")
+        with urllib.request.urlopen(f"{server.url}/models/sse", timeout=30) as stream:
+            states = (json.loads(line[5:])["data"]["status"] for line in stream if line.strip())
+            assert next(states) == "loaded"
+            client.delete("one")
+            assert next(states) == "unloaded"
         assert saying["one"].exists() and not names(server) and server.call("/health")[0] == 200
 
 

@@ -209,3 +209,16 @@ def test_reasoning_that_is_not_displayed_comes_back_in_its_signature(tmp_path):
             == tokens(thinking=THOUGHT, signature="")
             > tokens(signature="x")
         )
+
+
+def test_a_default_seed_and_a_prompts_progress(shaped):
+    with serve(shaped("tiny"), "--ctx", 512, "--seed", 7) as server:
+        asked = {"model": "any", "input": "Hi", "max_output_tokens": 8, "temperature": 1}
+        whole = server.openai().responses.create(**asked).output_text
+        more = {"return_progress": True, "timings_per_token": True}
+        events = [
+            x.model_dump() for x in server.openai().responses.create(**asked, stream=True, extra_body=more)
+        ]
+        deltas = [each for each in events if each["type"] == "response.output_text.delta"]
+        assert "".join(each["delta"] for each in deltas) == whole and all(each["timings"] for each in deltas)
+        assert any(each.get("prompt_progress") for each in events)

@@ -161,6 +161,10 @@ def test_a_reranker_scores_as_its_authors_code_does(server):
     asked = {"model": "rank", "query": QUERY, "documents": [{"text": x} for x in DOCUMENTS[:2]], "top_n": 1}
     (best,) = server.call("/v2/rerank", asked)[1]["results"]
     assert best["index"] == 1 and "document" not in best
+    as_tei = {"model": "rank", "query": QUERY, "texts": DOCUMENTS[:2], "top_n": 1, "return_text": True}
+    assert server.call("/rerank", as_tei)[1] == [
+        {"index": 1, "score": best["relevance_score"], "text": DOCUMENTS[1]}
+    ]
 
 
 def test_a_bert_reranker_from_the_engines_own_converter_is_refused(tmp_path):
