@@ -19,6 +19,7 @@ from backends.engine import cmake, cxx_runtime, hooks, prebuilt, recipes, source
 from backends.engine.cpu import CpuCode
 from backends.engine.recipes import CPU_LIBRARY, NATIVE, PLUGIN, RECIPE
 from backends.vendors.base import Module
+from backends.vendors.detection import detect
 from planner.common.cache import exclusive
 from planner.common.console import say
 from planner.common.errors import HybridError
@@ -125,6 +126,11 @@ def build_tools(engine: Engine, machine: Machine) -> Engine:
                     if not os.path.lexists(folder / file.name):
                         _place(file, folder / file.name)
     return engine
+
+
+def tool(engine: Engine, name: str) -> Path:
+    """One of those programs, which is compiled when it is first wanted."""
+    return (engine if (engine.bin / name).exists() else build_tools(engine, detect())).bin / name
 
 
 def _compile(engine: Engine, machine: Machine) -> dict[str, Path]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from backends.engine.build import tool
 from backends.launch.prepare import Launch
 from backends.measure.timing import PROSE
 from planner.common import child
@@ -64,7 +65,12 @@ def measure(launch: Launch, reference: Reference, token_by_token: bool) -> Agree
 
 
 def record_logits(launch: Launch, logits: Path, *arguments: str) -> Path:
-    command = [str(launch.engine.bin / "llama-perplexity"), *launch.placement_arguments, "--file", str(PROSE)]
+    command = [
+        str(tool(launch.engine, "llama-perplexity")),
+        *launch.placement_arguments,
+        "--file",
+        str(PROSE),
+    ]
     command += ["--ctx-size", str(CHUNK_TOKENS), "--chunks", str(CHUNKS), "--no-warmup"]
     # Both chunks go in one batch as two sequences, which is what two users at once amount to.
     command += ["--batch-size", str(CHUNKS * CHUNK_TOKENS), "--ubatch-size", str(CHUNK_TOKENS)]

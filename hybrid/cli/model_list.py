@@ -150,8 +150,10 @@ def model_list_of(
     entries += _in_folders(shared, entries)
     downloads = shared.get("downloads")
     if downloads is None:
-        downloads = by_default and not (entries or shared.get("models_dir") or "plan_file" in shared)
-    entries += _downloads(shared, entries) if downloads else []
+        downloads = by_default and not (entries or shared.get("models_dir"))
+    if not (entries or shared.get("models_dir")) and any(map(shared.get, OF_NAMED_MODELS)):
+        entries = [_entry(None, shared)]  # it is refused, for lack of a MODEL
+    entries += _downloads(shared, entries) if downloads and all(x.placement.model for x in entries) else []
     if single := [name for name in ("alias", "plan_file") if shared.get(name) and len(entries) > 1]:
         raise HybridError(
             f"--{single[0].removesuffix('_file')} is for one model.", "For several, use --config."

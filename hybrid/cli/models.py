@@ -1,6 +1,5 @@
 """`hybrid models`"""
 
-import os
 from json import dumps
 from typing import Annotated
 
@@ -69,12 +68,12 @@ def pull(names: Names, url: Url = USUAL_URL, api_key: Key = None) -> None:
     addresses = {name: parse_address(name.strip()) for name in names}
     if unknown := [name for name, address in addresses.items() if not address]:
         raise HybridError(f"{unknown[0]!r} is not a model on Hugging Face.", "Give OWNER/NAME[:QUANT].")
-    link = Link(url, os.environ.get("HYBRID_ADMIN_KEY") or api_key)
+    link = Link(url, api_key)
     for address in filter(None, addresses.values()):
         found = lookup.pull(address, newest=True, pick=PlacementOptions().pick)
         found.own_projector(model := read_model(found.file))
         print(f"{address} ({format_size(model.size_bytes)}) is in {found.file}", flush=True)
-        if link.is_local and link.health():
+        if link.is_local and link.health() not in (None, "loading"):
             try:
                 say(f"{link.url} serves it as {link.pull(address)}.")
             except HybridError as error:

@@ -50,9 +50,9 @@ def plan(
     """Show how models would be placed, how fast they would be, and why."""
     listed = model_list_of(context, models or (), config, options)
     if not listed.entries:
-        raise HybridError(
-            "MODEL is missing.", "Give a GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT]."
-        )
+        folders = " or ".join(map(str, listed.shared.get("models_dir", ())))
+        cause = f"{folders} has no GGUF model." if folders else "MODEL is missing."
+        raise HybridError(cause, "Give a GGUF file, a folder, or a Hugging Face OWNER/NAME[:QUANT].")
     if len(listed.entries) > 1 and (tune or output):
         raise HybridError("--tune and --output are for one model.")
     if machine and tune:
@@ -67,7 +67,11 @@ def plan(
         )
     described = described_machine(machine)
     entry = listed.entries[0]
-    if len(listed.entries) == 1 and not (entry.found or tune or output or entry.placement.needs_files):
+    if (
+        len(listed.entries) == 1
+        and entry.placement.model
+        and not (entry.found or tune or output or entry.placement.needs_files)
+    ):
         typed = entry.placement.model
         entry.placement.request()  # a mistake in the options should not have to wait for a conversion
         if isinstance(place := (compare and parse_address(typed.strip())) or lookup.find_here(typed), Found):

@@ -155,8 +155,8 @@ class Roster:
             assert part.plan
             turns = f", and takes turns with {', '.join(part.displaces)}" if part.displaces else ""
             say("\n".join([f"== {wanted.name} has joined{turns}.", *report.plan_lines(part.plan)]))
-        except (HybridError, OSError) as error:
-            self._fail(listed, stamp, str(error))
+        except Exception as error:  # it is this model's alone
+            self._fail(listed, stamp, str(error) if isinstance(error, HybridError | OSError) else repr(error))
 
     def _deployed(self, entry: Entry, wanted: Wanted, old: Member | None) -> tuple[Part, Deployment]:
         joint = self._catalogue.joint
@@ -237,6 +237,10 @@ class Roster:
                 self._pulled.discard(entry.key)
                 self._leave(entry.key, "")
             raise HybridError(f"{address} is downloaded, and cannot be served. {problem}")
+        if self._catalogue.named(member.name).service.file != found.file:
+            raise HybridError(
+                f"{address} is downloaded, and {member.name} stays as it was. The server's log says why."
+            )
         return member.name
 
     async def delete(self, name: str) -> None:

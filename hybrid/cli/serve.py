@@ -53,7 +53,7 @@ def serve(
     groups = (placement, server, serving, requests)
     list_again = partial(model_list_of, context, models or (), config, *groups, by_default=True)
     server = (listed := list_again()).server
-    keys = read_keys(server.admin_key, None) | read_keys(server.api_key, server.api_key_file)
+    admins, keys = read_keys(server.admin_key, None), read_keys(server.api_key, server.api_key_file)
     parse_duration(server.exit_when_idle or "0")
     allowed_origins = origins(server.allow_origin)
     for entry in listed.entries:  # a mistake in these should not have to wait for a download
@@ -95,7 +95,7 @@ def serve(
             )
 
         names = entries(",".join([server.host, socket.gethostname(), *(server.allow_host or ())]))
-        access = Access(keys, names, allowed_origins, server.admin_key and server.admin_key.strip())
+        access = Access(admins | keys if keys else {}, names, allowed_origins, next(iter(admins), None))
         run(listener, catalogue, access, roster, announce)
 
 

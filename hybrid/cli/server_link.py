@@ -1,6 +1,7 @@
 """How commands reach the user's server, start one, and have it serve a model."""
 
 import json
+import os
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ from planner.common.errors import HybridError
 from planner.model.facts import name_of, read_model, shards
 
 USUAL_URL = "http://127.0.0.1:8080"
-HEALTH_LIMIT_S, POLL_S, JOIN_LIMIT_S = 5, 0.2, 900
+HEALTH_LIMIT_S, POLL_S, JOIN_LIMIT_S = 4, 0.2, 900
 Url = Annotated[str, typer.Option(envvar="HYBRID_URL", help="The server.")]
 Key = Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="The server's key.")]
 
@@ -41,13 +42,13 @@ class Link:
 
     def health(self) -> str | None:
         """None if nothing answers there as hybrid does."""
-        with suppress(urllib3.exceptions.HTTPError, ValueError, LookupError, TypeError):
-            return str(
-                urllib3.request("GET", f"{self.url}/health", timeout=HEALTH_LIMIT_S, retries=False).json()[
-                    "status"
-                ]
-            )
-        return None
+        try:
+            answer = urllib3.request("GET", f"{self.url}/health", timeout=HEALTH_LIMIT_S, retries=False)
+            return str(answer.json()["status"])
+        except urllib3.exceptions.ReadTimeoutError:  # a server takes its port before it plans
+            return "loading"
+        except (urllib3.exceptions.HTTPError, ValueError, LookupError, TypeError):
+            return None
 
     def require_running(self, remedy: str = "Run `hybrid serve MODEL`, or pass --url.") -> None:
         if not (health := self.health()):
@@ -69,21 +70,27 @@ class Link:
 
     def serving(self, typed: str | None) -> str | None:
         """Gives the name that the model is served under, once it is. None stands for whatever is served."""
-        if self.is_local:
+        if self.is_local and background.process_at(self.port):
             background.hold(self.port)
-            with exclusive(cache_dir() / "background" / str(self.port), "starting a server"):
-                if typed and not self.health():
-                    background.add_model(self.port, *_found_here(typed), afresh=True)
-                    background.start(
-                        self._host, self.port, self.key, lambda: self.health() not in (None, "loading")
-                    )
-                    say(f"It ends {background.IDLE} after its last use, or with `hybrid stop`.")
+        if self.is_local and typed and not self.health():
+            self._start(typed)
         self.require_running(
             "Run `hybrid serve MODEL`, or pass --model to have one started."
             if self.is_local
             else "Check --url."
         )
         return typed and (self._name_for(typed) or self._added(typed))
+
+    def _start(self, typed: str) -> None:
+        model = _found_here(typed)
+        background.hold(self.port)
+        with exclusive(cache_dir() / "background" / str(self.port), "starting a server"):
+            if not self.health():
+                background.add_model(self.port, *model, afresh=True)
+                background.start(
+                    self._host, self.port, self.key, lambda: self.health() not in (None, "loading")
+                )
+                say(f"It ends {background.IDLE} after its last use, or with `hybrid stop`.")
 
     def _name_for(self, typed: str) -> str | None:
         if not (path := Path(typed).expanduser().absolute()).is_file() or not self.is_local:
@@ -130,7 +137,8 @@ class Link:
 
     def pull(self, address: Address) -> str:
         """The server takes what it has of that model, and downloads the rest."""
-        answer = self.client.open("/api/pull", json.dumps({"model": str(address), "update": False}).encode())
+        client = Client(self.url, os.environ.get("HYBRID_ADMIN_KEY", "").strip() or self.key)
+        answer = client.open("/api/pull", json.dumps({"model": str(address), "update": False}).encode())
         if answer.status != 200:
             raise refusal(answer.status, answer.read())
         with ExitStack() as bar:

@@ -155,11 +155,8 @@ def pick(offers: "Offers", request: Request, machine: Machine) -> str:
         return offers.default
     options = options_of(offers, names, machine, request)
     chosen, usual = to_fetch(options, bool(offers.default)), options[0]
-    why = (
-        f"{usual.name} does not fit in this machine's memory"
-        if offers.default
-        else "No quantisation was named"
-    )
+    why = f"{usual.name} does not fit in this machine's memory" if usual.size_bytes else usual.problem or ""
+    why = why.rstrip(".") if offers.default else "No quantisation was named"
     how = "the best that fits" if chosen.fits else "which will be read from the disk, since none fits"
     say(f"{why}. Taking {chosen.name} ({format_size(chosen.size_bytes)}), {how}.")
     return names[options.index(chosen)]

@@ -49,14 +49,17 @@ class Access:
     origins: Sequence[str] = ()
     """Whose pages may call from a browser."""
     admin_key: str | None = None
-    """It is among the keys, and may add and delete models from anywhere."""
+    """It may add and delete models from anywhere. If there are keys, it is among them."""
 
     def require_admin(self, request: Request) -> None:
         """Behind a proxy, or where several people have keys, loopback says nothing of who asks."""
         peer = ipaddress.ip_address(request.client.host) if request.client else None
         is_direct = request.scope["http_version"] != "1.0" and not PROXY_HEADERS & {*request.headers}
         host = (request.url.hostname or "").removesuffix(".")
-        is_local = bool(peer and peer.is_loopback) and is_direct and is_loopback(host)
+        is_own_page = request.headers.get("origin", f"://{request.url.netloc}").endswith(
+            f"://{request.url.netloc}"
+        )
+        is_local = bool(peer and peer.is_loopback) and is_direct and is_loopback(host) and is_own_page
         if self.admin_key:
             allowed = _offers(dict(request.scope["headers"]), self.admin_key)
         else:

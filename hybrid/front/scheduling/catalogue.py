@@ -132,8 +132,8 @@ class Catalogue:
 
     async def start(self) -> None:
         """Loads the models that fit together. It fails only if no model is left to serve."""
-        for resident in self.residents:
-            if self._part(resident.service.name).resident:
+        for resident in list(self.residents):
+            if not resident.on_gone and self._part(resident.service.name).resident:
                 with suppress(ApiError):
                     async with self.residency.holding(resident):
                         resident.service.journal.events.append((time.time(), "Started."))

@@ -113,6 +113,8 @@ def test_who_may_add_and_delete(hub, tmp_path):
     with serve("--api-key", "ann", env=hub.env) as server:
         assert status(server, "ann") == "allowed" and status(server, "wrong") == {401}
         assert status(server, "ann", Host="box.example") == status(server, "ann", Forwarded="for=x") == {403}
+    with serve("--allow-origin", origin := "http://chat.example", env=hub.env) as server:
+        assert status(server, "none") == "allowed" and status(server, "none", Origin=origin) == {403}
     with serve("--api-key-file", keys, env=hub.env) as server:
         assert status(server, "ann") == {403}
     with serve("--api-key", "ann", "--admin-key", "boss", env=hub.env) as server:
