@@ -227,8 +227,9 @@ class Roster:
         )
         entry = replace(entry, found=found) if entry.found else entry
         self._deleted.pop(entry.key, None)
-        is_new = entry.key not in self._members
-        self._pulled |= {entry.key} if is_new and not self._listed.has_downloads else set()
+        will_be_listed = self._listed.has_downloads and lookup.downloaded(address)
+        if entry.key not in self._members and not will_be_listed:
+            self._pulled.add(entry.key)
         await asyncio.shield(self._begin(entry))
         member = self._members[entry.key]
         if not member.deployment:

@@ -51,8 +51,9 @@ def serve(
             "The model takes no option here.", f"Run `hybrid serve {shlex.quote(as_elsewhere)}`."
         )
     groups = (placement, server, serving, requests)
-    list_again = partial(model_list_of, context, models or (), config, *groups, by_default=True)
-    server = (listed := list_again()).server
+    list_again = partial(model_list_of, context, models or (), config, *groups)
+    server = (listed := list_again(by_default=True)).server
+    list_again = partial(list_again, by_default=listed.has_downloads)  # not once the last table is deleted
     admins, keys = read_keys(server.admin_key, None), read_keys(server.api_key, server.api_key_file)
     parse_duration(server.exit_when_idle or "0")
     allowed_origins = origins(server.allow_origin)

@@ -103,7 +103,10 @@ def _shared(entry: _Entry, number: int, memory_gib: float) -> dict[str, Any]:
 
 def _cpu(entry: _Entry, number: int, where: str) -> Cpu:
     if not entry.memory_gib or not entry.cores:
-        raise HybridError(f"{where} is a CPU, and needs {'cores' if entry.memory_gib else 'memory_gib'}.")
+        unknown = f", because {entry.name!r} is not a known processor" if entry.name else ""
+        raise HybridError(
+            f"{where} is a CPU, and needs {f'cores{unknown}' if entry.memory_gib else 'memory_gib'}."
+        )
     cpus = tuple(range(number * entry.cores, (number + 1) * entry.cores))
     shared = _shared(entry, number, entry.memory_gib)
     return Cpu(

@@ -12,7 +12,7 @@ CHANNEL_BYTES = 8
 # What is left of a name without these is the model's number.
 FAMILY = re.compile(
     r"\((r|tm)\)|\b(amd|intel|cpu|processor|core|xeon|gold|platinum|epyc|threadripper|pro"
-    r"|(ryzen|ultra)([ -]*[3579]\b)?|[irew][3579])\b|\W"
+    r"|(ryzen|ultra)([\s-]*[3579]\b)?|[irew][3579])\b|\W"
 )
 SAME_CORES = re.compile(r"(f|(?<=k)s|p|(?<=x)3d)$")  # no graphics, other clocks, one socket, more cache
 

@@ -22,6 +22,7 @@ PIP_LIMIT_S = 1800
 # CMake is the machine's own, and nothing is downloaded there.
 LEFT_OUT = ("cmake", "pip")
 PLATFORMS = (
+    "manylinux_2_31_x86_64",  # llguidance's
     "manylinux_2_28_x86_64",
     "manylinux_2_27_x86_64",
     "manylinux_2_26_x86_64",
