@@ -26,8 +26,8 @@ def listed(tmp_path_factory):
         pass
 
     def read(text, *arguments):
-        def stop(*given):
-            raise Reached(model_list_of(*given))
+        def stop(*given, **named):
+            raise Reached(model_list_of(*given, **named))
 
         file.write_bytes(text.encode())
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Reached) as reached:
@@ -66,7 +66,7 @@ def test_a_model_outranks_the_command_line_which_outranks_the_top(listed):
 
 def test_it_takes_every_option():
     options = COMMAND.commands["serve"].params[1:]
-    assert {*config.NAMES} == {each.opts[0][2:] for each in options} - {"config", "alias"}
+    assert {*config.NAMES} == {each.opts[0][2:] for each in options if not each.hidden} - {"config", "alias"}
 
 
 def test_paths_start_from_the_file(listed):

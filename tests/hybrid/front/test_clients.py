@@ -86,12 +86,13 @@ def test_a_prompts_logprobs_are_those_of_generating_it(server):
         and whole.text_offset[1] == len(whole.tokens[0])
     )
     assert whole.token_logprobs[3:] == pytest.approx(made.logprobs.token_logprobs, abs=0.35)
-    streamed = client.completions.create(
-        model="m", prompt=start, echo=True, max_tokens=2, temperature=0, stream=True
+
+
+def test_a_streamed_echo_begins_with_the_prompt(server):
+    streamed = server.openai("one").completions.create(
+        model="m", prompt="1, 2, 3, 4,", echo=True, max_tokens=2, temperature=0, stream=True
     )
-    assert (start + made.text).startswith(text := "".join(x.choices[0].text for x in streamed)) and len(
-        text
-    ) > len(start)
+    assert "".join(each.choices[0].text for each in streamed) == "1, 2, 3, 4, 5"
 
 
 @pytest.mark.parametrize("top", [None, 0, 2])

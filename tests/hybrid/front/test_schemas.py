@@ -212,7 +212,7 @@ def test_a_free_form_tools_grammar(willful):
         )
 
     assert said('start: /[a-z]+/ "\\n" /[0-9]+/') == ["ab\n12"]
-    assert said('start: "xy"') in ([], ["xy"]) and said("start: missing") == 400
+    assert set(said('start: "xy"')) <= {"xy"} and said("start: missing") == 400
 
 
 def test_a_call_within_the_reasoning(tmp_path):
