@@ -65,22 +65,18 @@ HYBRID_INLINE Words gather(const uint32_t* table, Words indices) {
     return Words(_mm512_mask_i32gather_epi32(__m512i{}, ALL, __m512i(indices), table, 4));
 }
 
-// Of 64 words, the one that the low 6 bits of `indices` name. Lanes that the first permutation skips keep
-// their index.
-HYBRID_INLINE __m512i pick_of_64(const uint32_t* table, __m512i indices, __mmask16 high, __mmask16 low) {
-    const auto part = [&](int n) { return load<__m512i>(table + n * LANES); };
-    return _mm512_mask2_permutex2var_epi32(
-        part(2), _mm512_mask2_permutex2var_epi32(part(0), indices, low, part(1)), high, part(3));
-}
-template <int WORDS>
-HYBRID_INLINE Words pick_words(const uint32_t* table, Words indices) {
-    const __mmask16 upper_half =
-        _mm512_test_epi32_mask(__m512i(indices), __m512i(splat(uint32_t(WORDS / 2))));
-    if constexpr (WORDS == 64) {
-        return Words(pick_of_64(table, __m512i(indices), upper_half, _knot_mask16(upper_half)));
+// Of N entries, those that each 16 bits of `indices` name.
+template <int N>
+HYBRID_INLINE Words pick_shorts(const uint16_t* table, Words indices) {
+    const __m512i own = __m512i(indices);
+    const __mmask32 upper_half = _mm512_test_epi16_mask(own, _mm512_set1_epi16(N / 2));
+    if constexpr (N == 128) {  // lanes that the first permutation skips keep their index
+        const auto part = [&](int n) { return load<__m512i>(table + 2 * LANES * n); };
+        const __m512i lower = _mm512_mask2_permutex2var_epi16(part(0), own, ~upper_half, part(1));
+        return Words(_mm512_mask2_permutex2var_epi16(part(2), lower, upper_half, part(3)));
     } else {
-        return Words(_mm512_mask_blend_epi32(upper_half, __m512i(pick_words<WORDS / 2>(table, indices)),
-                                             __m512i(pick_words<WORDS / 2>(table + WORDS / 2, indices))));
+        return Words(_mm512_mask_blend_epi16(upper_half, __m512i(pick_shorts<N / 2>(table, indices)),
+                                             __m512i(pick_shorts<N / 2>(table + N / 2, indices))));
     }
 }
 

@@ -10,6 +10,7 @@
 #include <simde/x86/avx512/shuffle.h>
 
 #include <cmath>
+#include <type_traits>
 
 template <typename Half, typename Whole>
 Half half_of(Whole whole, int n) {
@@ -28,30 +29,35 @@ Whole from_halves(const Make& make) {
 
 template <typename Item, typename Whole, typename Make>
 Whole from_lanes(const Make& make) {
-    Item lanes[16];
-    for (int n = 0; n < 16; n++) lanes[n] = Item(make(n));
+    constexpr int COUNT = sizeof(Whole) / sizeof(Item);
+    Item lanes[COUNT];
+    for (int n = 0; n < COUNT; n++) lanes[n] = Item(make(n));
     Whole whole;
     __builtin_memcpy(&whole, lanes, sizeof whole);
     return whole;
 }
 
 using Lanes = unsigned __attribute__((vector_size(64)));
+using ShortLanes = unsigned short __attribute__((vector_size(64)));
 
 inline __m512i permute_two(__m512i a, __m512i indices, unsigned mask, __m512i b) {
-    return from_lanes<unsigned, __m512i>([&](int n) {
-        const unsigned index = Lanes(indices)[n];
-        return mask >> n & 1 ? Lanes(index & 16 ? b : a)[index & 15] : index;
+    return from_lanes<short, __m512i>([&](int n) {
+        const unsigned short index = ShortLanes(indices)[n];
+        return mask >> n & 1 ? ShortLanes(index & 32 ? b : a)[index & 31] : index;
     });
 }
 
-inline __m512i blend_lanes(unsigned mask, __m512i a, __m512i b) {
-    return from_lanes<unsigned, __m512i>([&](int n) { return Lanes(mask >> n & 1 ? b : a)[n]; });
+template <typename V>
+__m512i blend_lanes(unsigned mask, __m512i a, __m512i b) {
+    return from_lanes<std::decay_t<decltype(V{}[0])>, __m512i>(
+        [&](int n) { return V(mask >> n & 1 ? b : a)[n]; });
 }
 
-inline __mmask16 test_lanes(__m512i a, __m512i b) {
+template <typename V>
+unsigned test_lanes(__m512i a, __m512i b) {
     unsigned mask = 0;
-    for (int n = 0; n < 16; n++) mask |= unsigned(Lanes(a & b)[n] != 0) << n;
-    return __mmask16(mask);
+    for (unsigned n = 0; n < sizeof(V) / sizeof(V{}[0]); n++) mask |= unsigned(V(a & b)[n] != 0) << n;
+    return mask;
 }
 
 #define AS_512(value) simde__m512i(value)
@@ -60,9 +66,8 @@ inline __mmask16 test_lanes(__m512i a, __m512i b) {
 #define BY_HALF(type, expression) from_halves<type>([&](int n) { return expression; })
 
 #undef _mm512_maskz_extractf32x8_ps
-#undef _knot_mask16
 #undef _mm512_maskz_reduce_ps
-#undef _mm512_mask_blend_epi32
+#undef _mm512_mask_blend_epi16
 #undef _mm512_mask_i32gather_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_dpbusd_epi32(total, a, b) simde_mm512_dpbusd_epi32(AS_512(total), AS_512(a), AS_512(b))
@@ -88,11 +93,13 @@ inline __mmask16 test_lanes(__m512i a, __m512i b) {
     (v - BY_HALF(__m512, _mm256_floor_ps(half_of<__m256>(v, n))))
 #define _mm512_maskz_scalef_ps(all, y, x) \
     BY_LANE(float, __m512, std::ldexp(y[lane], int(std::floor(x[lane]))))
-#define _mm512_mask2_permutex2var_epi32 permute_two
-#define _mm512_test_epi32_mask test_lanes
-#define _knot_mask16(mask) __mmask16(~mask)
-#define _mm512_mask_blend_epi32 blend_lanes
-#define _mm512_mask_broadcast_i32x4(old, mask, v) blend_lanes(mask, old, simde_mm512_broadcast_i32x4(v))
+#define _mm512_mask2_permutex2var_epi16 permute_two
+#define _mm512_test_epi16_mask test_lanes<ShortLanes>
+#define _mm512_test_epi32_mask test_lanes<Lanes>
+#define _mm512_set1_epi16(value) __m512i(ShortLanes{} + static_cast<unsigned short>(value))
+#define _mm512_mask_blend_epi16 blend_lanes<ShortLanes>
+#define _mm512_mask_broadcast_i32x4(old, mask, v) \
+    blend_lanes<Lanes>(mask, old, simde_mm512_broadcast_i32x4(v))
 #define _mm512_unpacklo_epi16(a, b) UNPACK(unpacklo_epi16, a, b)
 #define _mm512_unpackhi_epi16(a, b) UNPACK(unpackhi_epi16, a, b)
 #define _mm512_maskz_unpacklo_epi32(all, a, b) UNPACK(unpacklo_epi32, a, b)

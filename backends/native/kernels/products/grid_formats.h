@@ -8,22 +8,28 @@ namespace hybrid::HYBRID_ISA {
 // An entry is four nibbles, one in each byte of a word.
 //
 // A gather takes 10 to 40 cycles, by the processor and its microcode. AVX512 has a way round it for all but
-// the largest grid: two entries share a word, and permutations choose among the words.
+// the largest grid: an entry is kept in 16 bits, and permutations find two for each lane at once.
 template <size_t N>
 class Grid {
   public:
-    template <typename Entry>
-    explicit Grid(const Entry& entry) {
-        for (size_t n = 0; n < N; n++) words_[n % WORDS] |= entry(n) << n / WORDS * 4;
+    template <typename Make>
+    explicit Grid(const Make& entry) {
+        for (size_t n = 0; n < N; n++) entries_[n] = Entry(entry(n) | (PERMUTED ? entry(n) >> 12 : 0));
     }
 
-    // The high nibbles are left to the caller to clear.
-    HYBRID_INLINE Words operator[](Words indices) const {
+    HYBRID_INLINE Words gathered(Words indices) const { return gather(entries_, indices); }
+
+    // The entries for `indices(n)`. The compiler shares the work between an even `n` and the next. The high
+    // nibbles are left to the caller to clear.
+    template <typename Indices>
+    HYBRID_INLINE Words at(int n, const Indices& indices) const {
 #if HYBRID_LANES == 16
-        if constexpr (WORDS < N)
-            return pick_words<WORDS>(words_, indices) >> (indices / uint32_t(WORDS / 4) & 4);
+        if constexpr (PERMUTED) {
+            const Words both = pick_shorts<N>(entries_, indices(n & ~1) | indices(n | 1) << 16);
+            return exchanged(both, 12, 0x0000f0f0) >> n % 2 * 4;
+        } else
 #endif
-        return gather(words_, indices);
+            return gathered(indices(n));
     }
 
     // For a format whose indices are whole bytes: the entries for `byte(first_word, n)` of its tile.
@@ -31,14 +37,15 @@ class Grid {
     HYBRID_INLINE Words at_byte(const F& tile, int first_word, int n) const {
 #if HYBRID_LANES == 8
         if constexpr (!GATHERS)
-            return gather_by_loads(words_, tile.block + tile.word_at(first_word + n / 4) + n % 4);
+            return gather_by_loads(entries_, tile.block + tile.word_at(first_word + n / 4) + n % 4);
 #endif
-        return (*this)[tile.byte(first_word, n)];
+        return at(n, [&](int each) HYBRID_INLINE_LAMBDA { return tile.byte(first_word, each); });
     }
 
   private:
-    static constexpr size_t WORDS = LANES == 16 && N <= 1024 ? N / 2 : N;
-    alignas(CACHE_LINE) uint32_t words_[WORDS] = {};
+    static constexpr bool PERMUTED = LANES == 16 && N <= 1024;
+    using Entry = std::conditional_t<PERMUTED, uint16_t, uint32_t>;
+    alignas(CACHE_LINE) Entry entries_[N];
 };
 
 // A grid of eight bytes an entry, each turned into 2 bits, so that one look-up serves two steps.
@@ -55,6 +62,7 @@ Grid<N> grid_of_pairs(const uint64_t (&grid)[N], const Rank& rank) {
 template <int words, int words_at = 2, int fields = 1, int fields_at = 0>
 struct GridLayout : Layout<8, words, words_at, uint16_t, fields, fields_at> {
     static constexpr bool UNROLLED = false;
+    static constexpr int LEAST_PREFETCH_BYTES = 4 << 10;
     // Of words that have `bits` for each run, from `first_word` on: this run's, in the lowest places.
     HYBRID_INLINE Words of_run(int first_word, int bits, int run) const {
         return this->word(first_word + run * bits / 32) >> run * bits % 32;
@@ -126,9 +134,10 @@ struct IQ2_XS : TwoBits<18> {
         }
     }
     HYBRID_INLINE Words codes(int run, int step) const {
-        const Words rest = word(2 * run + 1),
-                    index = byte(2 * run, step / 2) | (rest >> (20 + step / 2) & 256);
-        return signed_codes(GRID[index], all_signs(rest), step);
+        const Words rest = word(2 * run + 1);
+        const auto index = [&](int n)
+                               HYBRID_INLINE_LAMBDA { return byte(2 * run, n) | (rest >> (20 + n) & 256); };
+        return signed_codes(GRID.at(step / 2, index), all_signs(rest), step);
     }
     HYBRID_INLINE Floats scale(int run, int part) const { return scale_from(of_run(16, 8, run) >> 4 * part); }
 };
@@ -140,8 +149,10 @@ struct IQ2_S : TwoBits<20> {
         for (int run = 0; run < RUNS; run++) store(to + word_at(8 + run), by_step(word(8 + run)));
     }
     HYBRID_INLINE Words codes(int run, int step) const {
-        const Words high = bits_of(of_run(16, 8, run), step / 2 * 2, 2, 8);
-        return signed_codes(GRID[byte(run, step / 2) | high], word(8 + run), step);
+        const auto index = [&](int n) HYBRID_INLINE_LAMBDA {
+            return byte(run, n) | bits_of(of_run(16, 8, run), 2 * n, 2, 8);
+        };
+        return signed_codes(GRID.at(step / 2, index), word(8 + run), step);
     }
     HYBRID_INLINE Floats scale(int run, int part) const { return scale_from(of_run(18, 8, run) >> 4 * part); }
 };
@@ -176,8 +187,11 @@ struct IQ3_S : GridLayout<27> {
     }
     HYBRID_INLINE Words codes(int run, int step) const {
         static constexpr int8_t VALUES[] = {1, -1, 3, -3, 5, -5, 7, -7, 9, -9, 11, -11, 13, -13, 15, -15};
-        const Words index = byte(2 * run, step) | bits_of(of_run(16, 8, run), step, 1, 8);
-        return look_up<ZERO>(VALUES, byte_bits(GRID[index], 0, 4, 0) | step_bit(word(18 + run), step, 0));
+        const auto index = [&](int n) HYBRID_INLINE_LAMBDA {
+            return byte(2 * run, n) | bits_of(of_run(16, 8, run), n, 1, 8);
+        };
+        return look_up<ZERO>(VALUES,
+                             byte_bits(GRID.at(step, index), 0, 4, 0) | step_bit(word(18 + run), step, 0));
     }
     HYBRID_INLINE Floats scale(int run, int) const {
         return to_floats((of_run(26, 4, run) & 15) * 2 + 1) * half(0);
@@ -189,7 +203,7 @@ inline const auto TERNARY_GRID = grid_of_pairs(iq1s_grid, [](int value) { return
 
 HYBRID_INLINE Words ternary_codes(Words index, Words word, int down_bit, int step) {
     const Words up = ~Words(Ints(word << (31 - down_bit)) >> 31) & 2 * EACH_BYTE;
-    return byte_bits(TERNARY_GRID[index], step % 2 * 2, 2, 3) | up;
+    return byte_bits(TERNARY_GRID.gathered(index), step % 2 * 2, 2, 3) | up;
 }
 
 struct IQ1_S : GridLayout<12> {
@@ -212,7 +226,7 @@ struct IQ1_M : GridLayout<12, 0, 4, 48> {
         for (int n = 0; n < 4; n++) whole |= (fields[n] = load_shorts(field(n))) >> 12 << 4 * n;
         for (int n = 0; n < 4; n++) {
             const Words made = n == 3 ? whole : (fields[n] & 0xfff) | bits_of(fields[3], 4 * n, 4, 12);
-            store_shorts(to + (field(n) - block), Words(Ints(made << 16) >> 16));
+            store_shorts(to + field_at(n), Words(Ints(made << 16) >> 16));
         }
     }
     HYBRID_INLINE Words codes(int run, int step) const {

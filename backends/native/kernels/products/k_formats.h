@@ -6,7 +6,7 @@
 namespace hybrid::HYBRID_ISA {
 
 struct Q2_K : Layout<8, 20, 0, uint16_t, 2, 80> {
-    static constexpr int ZERO = 0, REACH = 3, PARTS = 2;
+    static constexpr int ZERO = 0, REACH = 3, PARTS = 2, HEAD_WORDS = 4;
     static constexpr bool MINIMUM = true;
     HYBRID_INLINE Words codes(int run, int step) const {
         return byte_bits(word(4 + run / 4 * 8 + step), run % 4 * 2, 2, 0);
@@ -19,8 +19,8 @@ struct Q2_K : Layout<8, 20, 0, uint16_t, 2, 80> {
     }
 };
 
-struct Q3_K : Layout<8, 27, 0, uint16_t, 1, 108> {
-    static constexpr int ZERO = 4, REACH = 4, PARTS = 2;
+struct Q3_K : Layout<8, 27, 0, uint16_t, 1, 108, 3> {
+    static constexpr int ZERO = 4, REACH = 4, PARTS = 2, HEAD_WORDS = 11;
     HYBRID_INLINE Words codes(int run, int step) const {
         return byte_bits(word(8 + run / 4 * 8 + step), run % 4 * 2, 2, 0) | byte_bits(word(step), run, 1, 2);
     }
@@ -46,7 +46,7 @@ struct WithMinimum : Layout<8, words, 4, uint16_t, 2, 0> {
 };
 
 struct Q4_K : WithMinimum<35> {
-    static constexpr int ZERO = 0, REACH = 15;
+    static constexpr int ZERO = 0, REACH = 15, HEAD_WORDS = 3;
     HYBRID_INLINE Words codes(int run, int step) const {
         return byte_bits(word(3 + run / 2 * 8 + step), run % 2 * 4, 4, 0);
     }
@@ -55,6 +55,7 @@ struct Q4_K : WithMinimum<35> {
 
 struct Q5_K : WithMinimum<43> {
     static constexpr int ZERO = 16, REACH = 16;  // centred, so that a run's sum fits 16 bits
+    static constexpr int HEAD_WORDS = 11;
     HYBRID_INLINE Words codes(int run, int step) const {
         return byte_bits(word(11 + run / 2 * 8 + step), run % 2 * 4, 4, 0) |
                byte_bits(word(3 + step), run, 1, 4);
@@ -64,8 +65,8 @@ struct Q5_K : WithMinimum<43> {
     }
 };
 
-struct PlainQ6_K : Layout<8, 52, 0, uint16_t, 1, 208> {
-    static constexpr int ZERO = 32, REACH = 32, PARTS = 2;
+struct PlainQ6_K : Layout<8, 52, 0, uint16_t, 1, 208, 4> {
+    static constexpr int ZERO = 32, REACH = 32, PARTS = 2, HEAD_WORDS = 4;
     HYBRID_INLINE Words codes(int run, int step) const {
         const Words low = word(run / 4 * 16 + run % 2 * 8 + step), high = word(32 + run / 4 * 8 + step);
         return byte_bits(low, run % 4 / 2 * 4, 4, 0) | byte_bits(high, run % 4 * 2, 2, 4);
@@ -100,7 +101,7 @@ struct Q6_K : PlainQ6_K {
 };
 
 struct IQ4_XS : Layout<8, 33, 4, uint16_t, 2, 0> {
-    static constexpr int ZERO = 128, REACH = 127;
+    static constexpr int ZERO = 128, REACH = 127, HEAD_WORDS = 1;
     HYBRID_INLINE Words codes(int run, int step) const {
         return look_up<ZERO>(kvalues_iq4nl, nibbles(1 + 4 * run, step));
     }

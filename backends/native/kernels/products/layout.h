@@ -2,7 +2,10 @@
 //
 // A tile is TILE_ROWS rows. Packing interleaves their GGUF blocks a 32-bit word at a time,
 // so a vector has the same word of LANES rows: each lane works on a row of its own, and no sum
-// crosses lanes. The small fields that fill no word follow, interleaved likewise.
+// crosses lanes. The small fields that fill no word are interleaved likewise.
+//
+// A block lies in the order in which decode reads it, since some processors' prefetchers give up at a step
+// back. So a block of 8 runs begins with its *head*, which all of them share: the fields, and some words.
 //
 // Every format is read as runs of 32 weights. A run is 8 steps, each a vector of four unsigned codes a row:
 //
@@ -24,18 +27,22 @@ namespace hybrid::HYBRID_ISA {
 constexpr int TILE_ROWS = 2 * LANES, RUN = 32, STEPS = 8;
 constexpr uint32_t EACH_BYTE = 0x01010101;
 
-template <int runs, int words, int words_at, typename FieldType, int fields, int fields_at>
+template <int runs, int words, int words_at, typename FieldType, int fields, int fields_at,
+          int last_words_first = 0>
 struct Layout {
     using Field = FieldType;
     static constexpr int RUNS = runs, WORDS = words, WORDS_AT = words_at, FIELDS = fields,
                          FIELDS_AT = fields_at;
     static constexpr size_t BYTES = 4 * WORDS + sizeof(Field) * FIELDS;
-    // What a format may replace: how many scales a run has, and whether it has a minimum.
-    static constexpr int PARTS = 1;
+    static constexpr int LEADING_BYTES = RUNS == 8 ? int(sizeof(Field)) * FIELDS * TILE_ROWS : 0;
+    // What a format may replace: how many scales a run has, its head's words, and whether it has a minimum.
+    static constexpr int PARTS = 1, HEAD_WORDS = 0;
     static constexpr bool MINIMUM = false;
     // Whether a block's runs get code of their own. The code for a whole block of a grid format would not fit
     // the cache of decoded instructions, and runs at a third of the speed.
     static constexpr bool UNROLLED = true;
+    // For a format that is not read in order, and so cannot leave prefetching to the processor.
+    static constexpr int LEAST_PREFETCH_BYTES = 0;
 
     const char* block;
     int side;  // which LANES rows of the tile
@@ -45,11 +52,16 @@ struct Layout {
     // A format whose `recode` costs more than one use gains names another here, which reads the file's bits.
     using AsInFile = void;
 
-    HYBRID_INLINE int word_at(int n) const { return 4 * (n * TILE_ROWS + side * LANES); }
-    HYBRID_INLINE Words word(int n) const { return load<Words>(block + word_at(n)); }
-    HYBRID_INLINE const char* field(int n) const {
-        return block + 4 * WORDS * TILE_ROWS + int(sizeof(Field)) * (n * TILE_ROWS + side * LANES);
+    HYBRID_INLINE int word_at(int n) const {
+        if (last_words_first) n = (n + last_words_first) % WORDS;
+        return LEADING_BYTES + 4 * (n * TILE_ROWS + side * LANES);
     }
+    HYBRID_INLINE int field_at(int n) const {
+        return (LEADING_BYTES ? 0 : 4 * WORDS * TILE_ROWS) +
+               int(sizeof(Field)) * (n * TILE_ROWS + side * LANES);
+    }
+    HYBRID_INLINE Words word(int n) const { return load<Words>(block + word_at(n)); }
+    HYBRID_INLINE const char* field(int n) const { return block + field_at(n); }
     HYBRID_INLINE Floats half(int n) const { return load_halves(field(n)); }
     HYBRID_INLINE Words byte(int first_word, int n) const {
         return word(first_word + n / 4) >> n % 4 * 8 & 255;
@@ -107,13 +119,22 @@ HYBRID_INLINE F read_as(const char* block, int side) {
     return format;
 }
 
+// Touches a block's head in the order of memory, before its runs jump about in it.
+template <typename F>
+HYBRID_INLINE void read_head(const char* block) {
+    constexpr size_t BYTES = F::HEAD_WORDS ? F::LEADING_BYTES + 4 * F::HEAD_WORDS * TILE_ROWS : 0;
+    _Pragma("GCC unroll 32") for (const char* line = block; line < block + BYTES;
+                                  line +=
+                                  CACHE_LINE) static_cast<void>(*static_cast<const volatile char*>(line));
+}
+
 // Packs one block of a tile. `row` gives where a row's plain block starts. `between` is called before each
 // four words, with the side and their number.
 template <typename F, typename Row, typename Between>
 HYBRID_INLINE void pack_block(const Row& row, char* __restrict block, const Between& between) {
     constexpr size_t FOURS = (F::WORDS + 3) / 4;
     // Volatile, since GCC would otherwise join the fields by shifts, which takes longer than storing each.
-    volatile auto* fields = reinterpret_cast<typename F::Field*>(block + 4 * F::WORDS * TILE_ROWS);
+    volatile auto* fields = reinterpret_cast<typename F::Field*>(block + read_as<F>(block, 0).field_at(0));
     HYBRID_UNROLL for (size_t side = 0; side < 2; side++) {
         const char* rows[LANES];
         HYBRID_UNROLL for (size_t r = 0; r < LANES; r++) rows[r] = row(side * LANES + r);
@@ -125,7 +146,7 @@ HYBRID_INLINE void pack_block(const Row& row, char* __restrict block, const Betw
             HYBRID_UNROLL for (size_t i = 0; i < COUNT / 4; i++) between(side, n / 4 + i);
             load_transposed<COUNT>(rows, F::WORDS_AT + 4 * first, words);
             HYBRID_UNROLL for (size_t i = n - first; i < COUNT; i++)
-                store(block + sizeof(Words) * (2 * (first + i) + side), words[i]);
+                store(block + read_as<F>(block, int(side)).word_at(int(first + i)), words[i]);
         };
         constexpr size_t EIGHTS = F::WORDS >= 8 ? FOURS / 2 : 0;
         HYBRID_UNROLL for (size_t n = 0; n < EIGHTS; n++) move(8 * n, std::integral_constant<size_t, 8>{});

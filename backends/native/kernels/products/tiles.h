@@ -67,7 +67,7 @@ void stream(const Tiles& tiles, const Column* columns) {
     constexpr size_t BLOCK_BYTES = F::BYTES * TILE_ROWS, RUN_BYTES = BLOCK_BYTES / F::RUNS;
     const int64_t runs = tiles.runs, apart = ceil_div(tiles.count, variant.streams);
     const size_t tile_bytes = size_t(runs / F::RUNS) * BLOCK_BYTES, gap = size_t(apart) * tile_bytes;
-    const size_t ahead = size_t(variant.prefetch_bytes);
+    const size_t ahead = size_t(std::max(variant.prefetch_bytes, F::LEAST_PREFETCH_BYTES));
     for (int64_t tile = 0; tile < apart; tile++) {
         const int64_t streams = ceil_div(tiles.count - tile, apart);
         const char* leader = tiles.weights + size_t(tile) * tile_bytes;
@@ -84,6 +84,7 @@ void stream(const Tiles& tiles, const Column* columns) {
                         HYBRID_UNROLL for (size_t at = 0; at < RUN_BYTES; at += CACHE_LINE)
                             __builtin_prefetch(block + ahead + size_t(run) * RUN_BYTES + at);
                     }
+                    if (run == 0) read_head<F>(block);
                     add_run<COLUMNS>(Encoded<F>{block, run}, inputs, run, totals[n]);
                 }
             });
