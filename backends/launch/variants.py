@@ -10,7 +10,7 @@ from backends.engine.select import Selection
 from planner.common import store
 from planner.common.records import Record
 
-KERNELS_VERSION = 7  # raise it when the kernels' speed changes, so that variants and rates are timed again
+KERNELS_VERSION = 8  # raise it when the kernels' speed changes, so that variants and rates are timed again
 
 Variant = Mapping[str, int]
 """A value for each choice that native/kernels/variants.h lists. One that is left out has its default."""

@@ -102,12 +102,13 @@ inline Floats row_sums(float* values, size_t count) {
     return total;
 }
 
-// One of so many steps of asking for some bytes.
+// One of so many steps of asking for some bytes. They go to L2, which can wait for more lines at once than
+// L1.
 template <size_t BYTES, size_t ALL_STEPS>
 HYBRID_INLINE void ask_for(const char* bytes, size_t step) {
     constexpr size_t EACH = (BYTES + ALL_STEPS - 1) / ALL_STEPS;
     HYBRID_UNROLL for (size_t at = 0; at < EACH; at += CACHE_LINE)
-        __builtin_prefetch(bytes + step * EACH + at);
+        __builtin_prefetch(bytes + step * EACH + at, 0, 2);
 }
 
 inline uint32_t* strip_memory(size_t words) {
@@ -121,7 +122,7 @@ inline uint32_t* strip_memory(size_t words) {
 
 template <typename F, int COLUMNS>
 void stream_strips(const Tiles& tiles, const Column* columns) {
-    constexpr size_t STRIP_BYTES = F::BYTES * LANES, AHEAD = 4 << 10;
+    constexpr size_t STRIP_BYTES = F::BYTES * LANES, AHEAD = 8 << 10;
     const size_t blocks = size_t(tiles.runs / F::RUNS), turn = LANES % blocks;
     GGML_ASSERT(tiles.row_bytes == blocks * F::BYTES);
     const size_t input_words = StripInputs<F>::words_for(blocks);
