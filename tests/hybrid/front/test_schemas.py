@@ -45,7 +45,7 @@ def form(schema):
 
 def ask(server, text="Go.", **fields):
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": 400, "temperature": 0}
-    return Client(server.url).call(CHAT, body | getattr(server, "fields", {}) | fields)
+    return Client(server.url).call(CHAT, body | fields)
 
 
 def calls(reply):
@@ -126,14 +126,10 @@ def willful(family, tmp_path_factory):
         "@stop@": own.answer("Seven. see more").replace(THOUGHT, "I see it all, at long last."),
         "@free@": own.call("patch", {"input": "ab\n12"}),
     }
-    # The engine notices the end of GLM's reasoning only as a token of its own, which scripts cannot share.
-    if is_glm := family == "glm":
-        scripts = {cue: script.replace(f"{THOUGHT}</think>", "") for cue, script in scripts.items()}
     file = scripted.write(
         tmp_path_factory.mktemp("willful") / "model.gguf", own.template, scripts, own.control, own.tags
     )
     with serve(file, "--ctx", 8192) as server:
-        server.fields = {"reasoning_effort": "none"} if is_glm else {}
         yield server
 
 
@@ -229,6 +225,17 @@ def test_a_call_within_the_reasoning(tmp_path):
     ) as server:
         for stream in (False, True):
             assert calls(ask(server, tools=[tool("lamp", LAMP)], stream=stream)) == [{"state": "on"}]
+
+
+def test_a_stray_byte_after_what_could_begin_a_tag(tmp_path):
+    qwen = FAMILIES["qwen3.5"]
+    script = ["Well", ord("<"), 0x80, " then", "</think>", "Seven."]
+    file = scripted.write(tmp_path / "model.gguf", qwen.template, {"": script}, qwen.control)
+    with serve(file, "--ctx", 2048) as server:
+        for stream in (False, True):
+            reply = ask(server, stream=stream)
+            thought = "".join(each.get("reasoning_content", "") for each in reply.deltas or [reply.message])
+            assert (thought, reply.text) == ("Well<\ufffd then", "Seven.")
 
 
 def test_a_template_that_asks_for_calls_and_cannot_show_one(tmp_path):
