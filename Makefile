@@ -114,10 +114,12 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hybrid needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 
+# The converter imports little of torch, so compiling all its modules would only slow the engine's build.
+PIP_convert := --no-compile
 EXTRAS_base := .
 EXTRAS_convert := .[convert]
 EXTRAS_wheels := .[wheels]
 EXTRAS_dev := .[convert,eval,wheels,dev]
 .venv/.base .venv/.convert .venv/.wheels .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '$(EXTRAS_$*)'
+	$(BIN)/pip install --quiet $(PIP_$*) --editable '$(EXTRAS_$*)'
 	touch $@ .venv/.base $(if $(filter dev,$*),.venv/.convert .venv/.wheels)
