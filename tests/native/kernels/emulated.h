@@ -66,6 +66,8 @@ unsigned test_lanes(__m512i a, __m512i b) {
 #define BY_HALF(type, expression) from_halves<type>([&](int n) { return expression; })
 
 #undef _mm512_maskz_extractf32x8_ps
+#undef _mm512_maskz_inserti64x4
+#undef _mm512_maskz_shuffle_i32x4
 #undef _mm512_maskz_reduce_ps
 #undef _mm512_mask_blend_epi16
 #undef _mm512_mask_i32gather_epi32
@@ -75,6 +77,11 @@ unsigned test_lanes(__m512i a, __m512i b) {
 #define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(AS_512(a), AS_512(b))
 #define _mm512_shuffle_epi8(a, b) simde_mm512_shuffle_epi8(AS_512(a), AS_512(b))
 #define _mm512_maskz_broadcast_i32x4 simde_mm512_maskz_broadcast_i32x4
+#define _mm512_maskz_broadcast_i64x4(all, v) from_halves<__m512i>([&](int) { return v; })
+#define _mm512_maskz_inserti64x4(all, whole, v, at) \
+    from_halves<__m512i>([&](int side) { return side == at ? v : half_of<__m256i>(whole, side); })
+#define _mm512_maskz_shuffle_i32x4(all, a, b, picks) \
+    BY_LANE(unsigned, __m512i, Lanes(lane < 8 ? a : b)[(picks >> lane / 4 * 2 & 3) * 4 + lane % 4])
 #define _mm512_maskz_extractf32x8_ps(all, v, n) half_of<__m256>(v, n)
 #define _mm512_maskz_cvtph_ps(all, v) BY_HALF(__m512, _mm256_cvtph_ps(half_of<__m128i>(v, n)))
 #define _mm512_maskz_cvtepu16_epi32(all, v) BY_HALF(__m512i, _mm256_cvtepu16_epi32(half_of<__m128i>(v, n)))
