@@ -13,7 +13,9 @@ COMPILING = setpriv --pdeathsig TERM $(BIN)/hybrid engine build --backends cpu -
 serve: .venv/.base
 	$(if $(NEEDS_TORCH),$(COMPILING) & $(MAKE) .venv/.convert &&) exec $(BIN)/hybrid serve "$$MODEL" --auto $(ARGS)
 
+# The tests start hybrid hundreds of times. Under PYTHONDONTWRITEBYTECODE each start would compile it again.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q hybrid backends planner tools tests/support
 	$(BIN)/hybrid engine build
 	$(BIN)/pytest $(ARGS)
 

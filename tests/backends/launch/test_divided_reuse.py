@@ -96,7 +96,9 @@ def reusing(file, devices, options, folder, env):
         pytest.param("grouped-query", CARDS[:3], ("--strategy", "pp"), marks=pytest.mark.slow),
         pytest.param("latent", CARDS, ("--strategy", "pp"), marks=pytest.mark.slow),
         ("delta-net", CARDS[:2], ("--strategy", "tp")),
-        ("latent", ("cpu:0", "cpu:1"), ("--strategy", "pp", "--cpu-domains", 2)),
+        pytest.param(
+            "latent", ("cpu:0", "cpu:1"), ("--strategy", "pp", "--cpu-domains", 2), marks=pytest.mark.slow
+        ),
         pytest.param(
             "delta-net",
             ("cpu:0", "cpu:1", "cpu:2"),
@@ -113,14 +115,8 @@ def test_reuse_changes_no_answer(four_card_box, undivided, tmp_path, kind, devic
         assert answer.computed < 200 and answer.distance(expected[key]) < LIMIT, key
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param("grouped-query", marks=pytest.mark.slow),
-        pytest.param("latent", marks=pytest.mark.slow),
-        "delta-net",
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_part_that_is_not_restored_shows(runtime, four_card_box, undivided, tmp_path, kind):
     file, expected = undivided(kind)
     engine = runtime.selection.engine

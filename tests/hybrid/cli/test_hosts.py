@@ -80,6 +80,7 @@ def devices_of(server):
 
 
 @needs_root
+@pytest.mark.slow
 def test_three_hosts_serve_what_none_can_hold_and_two_carry_on(smollm):
     cap = ("--memory", "cpu:0=125MiB")
     options = (smollm, "--ctx", 256, "--parallel", 1, "--micro-batch", 32, "--no-from-disk", *cap)
