@@ -27,6 +27,8 @@ FACTORS = re.compile(r"norm(_\w+)?(\.weight)?$|[._]scale$|layer_output_scale")
 UNSCALED_SCORES = {"gemma3n", "gemma4"}
 # Only files in floats of 8 or 4 bits have these, and the engine builds another graph with them.
 SCALES = re.compile(r"(?<!gate_inp)\.(scale|input_scale|k_scale|v_scale)$")
+# A table of learnt positions ends with the trained context, too soon for the check of moved sequences.
+POSITION_TABLE, POSITIONS = "position_embd.weight", 1024
 
 
 def written(engine, folder, pattern=""):
@@ -52,7 +54,9 @@ def in_floats(file, target, scales=True):
     writer, layers = gguf.GGUFWriter(target, architecture), header.metadata[f"{architecture}.block_count"]
     # The engine's Qwen3 has one KV head, unlike any that is published, and `tp` cannot slice its norm.
     doubled = {"qwen3.attention.head_count_kv": 2} if architecture == "qwen3" else {}
-    for key, value in (header.metadata | doubled).items():
+    has_table = any(tensor.name == POSITION_TABLE for tensor in header.tensors)
+    longer = {f"{architecture}.context_length": POSITIONS} if has_table else {}
+    for key, value in (header.metadata | doubled | longer).items():
         if architecture in ALL_WINDOWS and "sliding_window" in key:
             continue
         kinds = [gguf.GGUFValueType(kind) for kind in header.types[key]]
@@ -72,6 +76,8 @@ def in_floats(file, target, scales=True):
             values *= tensor.shape[0] ** -0.5 / SPREAD
         if doubled and re.search(r"attn_[kv]\.(weight|bias)", tensor.name):
             values = np.concatenate([values, values[::-1]])
+        if tensor.name == POSITION_TABLE:
+            values = np.resize(values, (POSITIONS, values.shape[1]))
         writer.add_tensor(tensor.name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
