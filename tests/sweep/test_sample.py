@@ -33,7 +33,7 @@ def test_an_architecture_agrees_wherever_it_is_allowed(sweep, written, architect
     assert not [each for each in outcomes if each.failure]
 
 
-@pytest.mark.parametrize("architecture", sorted({*FAMILIES, *OTHERS, "gpt2"}))
+@pytest.mark.parametrize("architecture", [*FAMILIES, *OTHERS])
 def test_a_sequence_that_is_moved_goes_on_as_before(sweep, written, architecture):
     assert not [each for each in sweep.moved(written(architecture)) if each.failure]
 
