@@ -13,12 +13,13 @@ from tests.sweep.cases import CASES, Outcome, sweeping
 from tests.sweep.models import FAMILIES
 
 OTHERS = random.Random(27).sample(sorted(features.checked().keys() - {*FAMILIES}), 8)
+MOVED = sorted({*FAMILIES, *OTHERS, "gpt2"})  # gpt2 has a table of learnt positions
 SPLITS_EACH = 4
 
 
 @pytest.fixture(scope="module")
 def sweep(runtime, written, tmp_path_factory):
-    for architecture in (*FAMILIES, *OTHERS, *EVEN_MICRO_BATCHES, "refact"):  # while there is a compiler
+    for architecture in (*MOVED, *EVEN_MICRO_BATCHES, "refact"):  # while there is a compiler
         written(architecture)
     with sweeping(runtime, tmp_path_factory.mktemp("sweep")) as found:
         yield found
@@ -33,7 +34,7 @@ def test_an_architecture_agrees_wherever_it_is_allowed(sweep, written, architect
     assert not [each for each in outcomes if each.failure]
 
 
-@pytest.mark.parametrize("architecture", [*FAMILIES, *OTHERS])
+@pytest.mark.parametrize("architecture", MOVED)
 def test_a_sequence_that_is_moved_goes_on_as_before(sweep, written, architecture):
     assert not [each for each in sweep.moved(written(architecture)) if each.failure]
 
